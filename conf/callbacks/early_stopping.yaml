@@ -1,0 +1,9 @@
+defaults:
+  - default
+  - _self_
+
+early_stopping:
+  _target_: lightning.pytorch.callbacks.EarlyStopping
+  monitor: val/reward
+  mode: max
+  patience: 5

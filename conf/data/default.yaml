@@ -1,0 +1,15 @@
+_target_: lightning_rollout.RolloutDataModule
+train: ???
+val: null
+prompt_key: prompt
+answer_key: null
+prompts_per_step: 8
+max_tokens_per_microbatch: 4096
+chat: null
+system_prompt: null
+chat_template_kwargs: null
+max_prompt_length: null
+shuffle: true
+dataset_config: null
+train_split: train
+val_split: test

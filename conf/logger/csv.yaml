@@ -1,0 +1,2 @@
+# Every run writes metrics.csv. This option adds no other logger.
+{}

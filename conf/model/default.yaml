@@ -1,0 +1,10 @@
+_target_: lightning_rollout.PolicyModule
+name: ???
+learning_rate: 1e-6
+weight_decay: 0.0
+lr_scheduler: constant
+warmup_steps: 0
+gradient_checkpointing: false
+tokenizer: null
+peft_config: null
+model_init_kwargs: null

@@ -1,0 +1,17 @@
+_target_: lightning_rollout.RolloutCallback
+reward_funcs: ???
+reward_weights: null
+num_generations: 8
+max_completion_length: 256
+temperature: 1.0
+top_p: 1.0
+top_k: 0
+val_num_generations: 1
+val_temperature: 0.0
+val_top_p: 1.0
+val_top_k: 0
+val_max_completion_length: null
+pass_reward: 1.0
+reward_timeout: 120.0
+max_logprob_gap: 0.25
+log_completions_every_n_steps: 10

@@ -1,0 +1,30 @@
+defaults:
+  - _self_
+  - model: default
+  - data: default
+  - rollout: default
+  - engine: auto
+  - algorithm: grpo
+  - reward: exact_match
+  - trainer: default
+  - logger: csv
+  - callbacks: default
+  - experiment: last_word
+
+seed: 0
+ckpt_path: null
+paths:
+  output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}
+
+hydra:
+  run:
+    dir: ${paths.output_dir}
+  sweep:
+    dir: ${paths.output_dir}
+  # Hydra's own handlers would print every library's INFO lines.
+  job_logging:
+    root:
+      level: WARNING
+  help:
+    app_name: lightning-rollout
+    header: "lightning-rollout [group=option ...] [key=value ...]: RL post-training of a language model\n"

@@ -1,0 +1,33 @@
+"""RL post-training of language models as a PyTorch Lightning plugin."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_rollout.algorithms import GRPO as GRPO
+    from lightning_rollout.callback import RolloutCallback as RolloutCallback
+    from lightning_rollout.datamodule import RolloutDataModule as RolloutDataModule
+    from lightning_rollout.engines import TransformersEngine as TransformersEngine
+    from lightning_rollout.engines import VLLMEngine as VLLMEngine
+    from lightning_rollout.module import PolicyModule as PolicyModule
+    from lightning_rollout.policy.logprobs import token_logprobs as token_logprobs
+    from lightning_rollout.training.backward import accumulate_gradients as accumulate_gradients
+
+# Loaded on first use: engine processes and `--help` import this package, and need no Lightning.
+_HOMES = {
+    "GRPO": "algorithms",
+    "PolicyModule": "module",
+    "RolloutCallback": "callback",
+    "RolloutDataModule": "datamodule",
+    "TransformersEngine": "engines",
+    "VLLMEngine": "engines",
+    "accumulate_gradients": "training.backward",
+    "token_logprobs": "policy.logprobs",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

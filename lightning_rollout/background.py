@@ -1,0 +1,51 @@
+"""An event loop in a thread of its own, which lends blocking work back to the thread that waits for it.
+
+A notebook's main thread already runs a loop, and async rewards keep clients that are bound to one loop. Sync rewards
+go the other way: time limits that use signals, like math-verify's, work only in the main thread.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class BackgroundLoop:
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, name="rollout-loop", daemon=True)
+        self._thread.start()
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        jobs = self._jobs = SimpleQueue()
+        outcome = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        outcome.add_done_callback(lambda _: jobs.put(None))
+        for func, future in iter(jobs.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(func())
+                except (KeyboardInterrupt, SystemExit):
+                    raise
+                except BaseException as error:
+                    future.set_exception(error)
+        return outcome.result()
+
+    async def run_in_caller(self, func: Callable[[], T]) -> T:
+        future: Future[T] = Future()
+        self._jobs.put((func, future))
+        return await asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        """Cancels whatever is unfinished."""
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join(timeout=5)  # an async reward that blocks the loop must not block the exit too
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closing.wait())

@@ -1,0 +1,56 @@
+"""What a run from the command line adds to a plain `Trainer.fit`."""
+
+import warnings
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities import rank_zero_only
+from typing_extensions import override
+
+
+def fastest_precision(accelerator: str) -> str:
+    """Without hardware for bf16, it is many times slower than fp32."""
+    if accelerator != "cpu" and torch.cuda.is_available():
+        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    return "bf16-mixed" if torch.cpu._is_avx512_bf16_supported() else "32-true"
+
+
+class MetricsFile(CSVLogger):
+    """Writes `metrics.csv` straight into the folder. Lightning would delete an earlier run's, so that is renamed."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, name=None, version="", flush_logs_every_n_steps=1)
+
+    @property
+    @override
+    def experiment(self) -> Any:
+        current = Path(self.log_dir, "metrics.csv")
+        if self._experiment is None and rank_zero_only.rank == 0 and current.exists():
+            current.rename(next(path for n in count(1) if not (path := current.with_stem(f"metrics-{n}")).exists()))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Experiment logs directory")
+            return super().experiment
+
+
+class ValidateAtEnd(Callback):
+    """Lightning validates when it is asked to stop, but not when it reaches `max_steps` between two validations."""
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if trainer.global_step == trainer.max_steps:
+            trainer.should_stop = True
+
+
+def summary(trainer: Trainer, before: dict[str, float], output_dir: Path) -> str:
+    lines = [""]
+    for moment, metrics in (
+        ("before training", before),
+        (f"after {trainer.global_step} steps", trainer.callback_metrics),
+    ):
+        if "val/reward" in metrics:
+            lines.append(f"val/reward {moment}: {float(metrics['val/reward']):.3f}")
+    return "\n".join([*lines, f"Model: {output_dir / 'model'}", f"Metrics: {output_dir / 'metrics.csv'}"])

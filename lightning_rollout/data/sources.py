@@ -1,0 +1,92 @@
+"""Turns whatever names a data set into checked rows."""
+
+import os
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lightning_rollout.data.files import SUFFIXES, read_file
+from lightning_rollout.errors import InputError, did_you_mean
+
+Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # for messages
+    rows: dict[int, dict[str, Any]]  # by place in the source, from 0
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for row in self.rows.values() for column in row))
+
+
+def load_table(
+    source: Source, role: str, prompt_key: str, answer_key: str | None, config: str | None, split: str
+) -> Table:
+    name = f"the {role} data"
+    if isinstance(source, str | os.PathLike):
+        name, source = str(source), _load_named(str(source), config, split)
+    if isinstance(source, Mapping):
+        raise InputError(f"{name} must be a sequence of rows, not a mapping of {list(source)}. Choose one split.")
+    table = Table(name, {})
+    for index, row in enumerate(source):
+        if not isinstance(row, Mapping):
+            raise InputError(f"{name}, row {index + 1}: expected an object with a {prompt_key!r} key, got {row!r:.80}.")
+        table.rows[index] = dict(row)
+    if not table.rows:
+        raise InputError(f"{name} has no rows.")
+    columns = table.columns
+    for setting, key in (("prompt_key", prompt_key), ("answer_key", answer_key)):
+        if key is not None and key not in columns:
+            raise InputError(
+                f"{name} has no column {key!r}, only {columns}. Set `{setting}`.{did_you_mean(key, columns)}"
+            )
+    blank = dict.fromkeys(columns)
+    for index, row in table.rows.items():
+        if not _is_prompt(row.get(prompt_key)):
+            raise InputError(
+                f"{name}, row {index + 1}: {prompt_key!r} must be text, or a list of messages with a 'role' and a "
+                f"'content', not {row.get(prompt_key)!r:.80}."
+            )
+        table.rows[index] = blank | row | ({"answer": row.get(answer_key)} if answer_key else {})
+    return table
+
+
+def hold_out(table: Table, amount: float) -> tuple[Table, Table]:
+    """Splits off a number or a share of the rows for validation: the same ones in every run."""
+    count = amount if isinstance(amount, int) else max(1, round(amount * len(table.rows)))
+    if not (amount > 0 and count < len(table.rows)):
+        raise InputError(f"val={amount} must hold out some of the {len(table.rows)} rows of {table.name}, and not all.")
+    held = set(random.Random(0).sample(list(table.rows), count))
+    kept = {index: row for index, row in table.rows.items() if index not in held}
+    return replace(table, rows=kept), replace(table, rows={index: table.rows[index] for index in sorted(held)})
+
+
+def _load_named(name: str, config: str | None, split: str) -> Iterable[Any]:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return read_file(path)
+    if not path.is_dir() and (path.suffix.lower() in SUFFIXES or name.startswith(("/", ".", "~"))):
+        raise InputError(f"There is no file {path.absolute()}.")
+    from datasets import load_dataset
+
+    try:
+        return list(load_dataset(str(path), config, split=split).to_list())
+    except Exception as error:  # the hub, the network and each format raise their own kinds
+        raise InputError(
+            f"{name!r} is not a file, and its {split!r} split could not be loaded as a data set: {error}"
+        ) from error
+
+
+def _is_prompt(value: Any) -> bool:
+    if isinstance(value, list) and value:
+        return all(
+            isinstance(message, Mapping)
+            and isinstance(message.get("role"), str)
+            and (isinstance(message.get("content"), str) or message.get("tool_calls"))
+            for message in value
+        )
+    return isinstance(value, str) and bool(value.strip())

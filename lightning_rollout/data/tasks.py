@@ -1,0 +1,30 @@
+"""A generated task that a small model learns in minutes."""
+
+import random
+
+from lightning_rollout.errors import InputError
+
+_WORDS = """
+apple bear bird boat book bread bridge cake candle car cat chair cloud coat corn cow desk dog door dream duck
+egg farm fire fish flag flower forest fox frog garden glass gold grass hat hill horse house ice island key king lake
+lamp leaf lemon lion milk moon mouse music night ocean orange paper pen piano rain ring river road rock rose salt sand
+school sheep ship shoe silver sky snow song star stone storm street sugar sun table tea tiger tower train tree water
+wheel wind window winter wolf wood
+""".split()
+_MAX_SIZE = 1_000_000
+
+
+def last_word(size: int = 1024, seed: int = 0) -> list[dict[str, object]]:
+    """Distinct prompts that list four words, and ask for the last one alone."""
+    if size > _MAX_SIZE:
+        raise InputError(f"The last-word task has at most {_MAX_SIZE} prompts, not {size}.")
+    generator, lists = random.Random(seed), dict[tuple[str, ...], None]()
+    while len(lists) < size:
+        lists[tuple(generator.sample(_WORDS, 4))] = None
+    return [
+        {
+            "prompt": [{"role": "user", "content": f"Reply with only the last word of this list: {' '.join(words)}"}],
+            "answer": words[-1],
+        }
+        for words in lists
+    ]

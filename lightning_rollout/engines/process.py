@@ -1,0 +1,143 @@
+"""The trainer's end of an engine process: starts it, calls it and stops it."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from itertools import count
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_rollout.errors import EngineError
+
+# With these, an engine would join the trainer's process group or copy its allocator settings.
+_TRAINER_ONLY = (
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE"),
+    *("ROLE_", "MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI_", "PMIX_"),
+    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
+)
+_LOG_TAIL_LINES = 30
+
+Call = tuple[int, str, tuple[Any, ...]]
+
+
+def engine_environment(trainer_environment: Mapping[str, str], device: torch.device) -> dict[str, str]:
+    """The engine sees one GPU, the trainer's, or none."""
+    environment = {name: value for name, value in trainer_environment.items() if not name.startswith(_TRAINER_ONLY)}
+    visible = ""
+    if device.type == "cuda":
+        listed = environment.get("CUDA_VISIBLE_DEVICES")
+        visible = listed.split(",")[device.index].strip() if listed else str(device.index)
+    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return environment | {"CUDA_VISIBLE_DEVICES": visible, "PYTHONPATH": search_path}
+
+
+class EngineProcess:
+    def __init__(self, environment: dict[str, str], log_path: Path | None) -> None:
+        scratch = tempfile.mkdtemp(prefix="rollout-")
+        self._log_path = log_path or Path(scratch, "engine.log")
+        self._log_path.parent.mkdir(parents=True, exist_ok=True)
+        ours, theirs = socket.socketpair()
+        with theirs, self._log_path.open("ab") as log:
+            self._log = self._log_path.open(errors="replace")  # stays readable after the scratch folder is gone
+            self._log.seek(0, os.SEEK_END)
+            supervisor = Path(__file__).with_name("supervisor.py")
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-P", supervisor, str(os.getpid()), str(theirs.fileno()), scratch],
+                env=environment | {"TMPDIR": scratch},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is the trainer's to handle
+            )
+        self._connection = Connection(ours.detach())
+        self._ids = count()
+        self._pending: dict[int, Future[Any]] = {}
+        self._outbox: list[Call] = []
+        self._log_tail: deque[str] = deque(maxlen=_LOG_TAIL_LINES)
+        self._death: EngineError | None = None
+        self._state_lock, self._send_lock = threading.Lock(), threading.Lock()
+        self._reader = threading.Thread(target=self._read_replies, name="engine-replies", daemon=True)
+        self._reader.start()
+
+    @property
+    def pid(self) -> int:
+        return self._supervisor.pid
+
+    def submit(self, method: str, *args: Any) -> Future[Any]:
+        future = self._enqueue(method, args)
+        self._flush()
+        return future
+
+    def call(self, method: str, *args: Any) -> Any:
+        return self.submit(method, *args).result()
+
+    async def call_async(self, method: str, *args: Any) -> Any:
+        """Calls from one turn of the event loop travel together, so the engine batches them alike in every run."""
+        future = self._enqueue(method, args)
+        asyncio.get_running_loop().call_soon(self._flush)
+        return await asyncio.wrap_future(future)
+
+    def wait_until_idle(self) -> None:
+        self._flush()
+        with self._state_lock:
+            pending = list(self._pending.values())
+        wait(pending)
+
+    def close(self) -> None:
+        self._supervisor.terminate()
+        self._reader.join()
+        self._connection.close()
+        self._log.close()
+
+    def _enqueue(self, method: str, args: tuple[Any, ...]) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()  # the engine answers even if the caller gives up
+        with self._state_lock:
+            if self._death:
+                raise self._death
+            call_id = next(self._ids)
+            self._pending[call_id] = future
+            self._outbox.append((call_id, method, args))
+        return future
+
+    def _flush(self) -> None:
+        with self._state_lock:
+            calls, self._outbox = self._outbox, []
+        if calls:
+            with self._send_lock, contextlib.suppress(OSError):  # the reader reports a dead engine
+                self._connection.send(calls)
+
+    def _read_replies(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                call_id, result, failure = self._connection.recv()
+                with self._state_lock:
+                    future = self._pending.pop(call_id)
+                if failure is None:
+                    future.set_result(result)
+                else:
+                    future.set_exception(self._error(f"The engine failed: {failure}"))
+        self._supervisor.wait()
+        with self._state_lock:
+            self._death = self._error("The engine's process is gone.")
+            orphans, self._pending = self._pending, {}
+        for future in orphans.values():
+            future.set_exception(self._death)
+
+    def _error(self, message: str) -> EngineError:
+        error = EngineError(message)
+        self._log_tail.extend(self._log)
+        error.add_note(f"End of {self._log_path}:\n{''.join(self._log_tail)}")
+        return error

@@ -1,0 +1,41 @@
+"""The engine process: runs the trainer's calls on a backend, concurrently."""
+
+import asyncio
+import contextlib
+import os
+import pkgutil
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+
+class Server:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._backend: Any = None
+
+    async def serve(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            with contextlib.suppress(EOFError, ConnectionError):
+                while True:
+                    for call in await asyncio.to_thread(self._connection.recv):
+                        tasks.create_task(self._answer(*call))
+
+    async def _answer(self, call_id: int, method: str, args: tuple[Any, ...]) -> None:
+        result = failure = None
+        try:
+            if method == "start":
+                self._backend = pkgutil.resolve_name(args[0])(*args[1:])
+            else:
+                result = await getattr(self._backend, method)(*args)
+        except Exception as error:
+            traceback.print_exc()
+            failure = f"{type(error).__name__}: {error}"
+        self._connection.send((call_id, result, failure))
+
+
+if __name__ == "__main__":
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    asyncio.run(Server(Connection(descriptor)).serve())

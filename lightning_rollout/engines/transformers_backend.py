@@ -1,0 +1,96 @@
+"""A Transformers model behind the engine protocol. It runs in the engine's process."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.initialization import no_init_weights
+
+from lightning_rollout.engines.base import ModelSpec
+from lightning_rollout.engines.decoding import Request, Result, decode
+from lightning_rollout.errors import EngineError
+from lightning_rollout.memory import cache_host_allocations, release_cached_memory
+from lightning_rollout.records import Sampling
+from lightning_rollout.weights.export import export_weights
+from lightning_rollout.weights.staging import WeightReceiver
+
+
+class TransformersBackend:
+    def __init__(self, spec: ModelSpec, options: dict[str, Any]) -> None:
+        self._device, self._max_batch_tokens = spec.device, options["max_batch_tokens"]
+        if spec.device.type == "cpu":
+            cache_host_allocations()
+        # SDPA would silently leave out the soft cap on attention scores.
+        attention = "eager" if getattr(spec.config, "attn_logit_softcapping", None) else None
+        with spec.device, no_init_weights():
+            self._model = spec.model_class._from_config(spec.config, dtype=spec.dtype, attn_implementation=attention)
+        self._model.tie_weights()
+        self._model.eval().requires_grad_(False)
+        self._weights = {name: tensor for name, tensor, _ in export_weights(self._model, spec.dtype)}
+        self._offloaded: dict[str, Tensor] = {}
+        self._waiting: dict[Request, asyncio.Future[Result]] = {}
+        self._decoder: asyncio.Task[None] | None = None
+
+    async def listen(self) -> str:
+        self._receiver = WeightReceiver(self._device)
+        return self._receiver.address
+
+    async def accept(self) -> None:
+        self._receiver.accept()
+
+    async def load_weights(self) -> None:
+        with self._receiver.hanging_up_on_error():
+            written = {name for name, _ in self._receiver.receive(self._live_weight)}
+        if unwritten := sorted(self._weights.keys() - written):
+            raise EngineError(f"The trainer's model has no weights for the engine's {unwritten}.")
+
+    def _live_weight(self, name: str, shape: torch.Size, _: torch.dtype) -> Tensor:
+        if name not in self._weights or self._weights[name].shape != shape:
+            raise EngineError(f"The model's config describes no weight {name!r} of shape {tuple(shape)}.")
+        return self._weights[name]
+
+    async def sleep(self, level: int) -> None:
+        if self._decoder:
+            await self._decoder  # its last results are out before it lets go of the KV cache
+        for name, weight in self._weights.items():
+            if level == 1:
+                self._offloaded[name] = weight.to("cpu", copy=True)
+            weight.untyped_storage().resize_(0)
+        release_cached_memory(self._device)
+
+    async def wake(self, part: str) -> None:
+        """The KV cache has nothing to wake: it lives only as long as a batch."""
+        if part == "weights":
+            for name, weight in self._weights.items():
+                weight.untyped_storage().resize_(weight.nbytes)
+                if name in self._offloaded:
+                    weight.copy_(self._offloaded.pop(name))
+
+    async def generate(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int) -> Result:
+        result = self._waiting[Request(tuple(prompt_ids), sampling, seed)] = asyncio.get_running_loop().create_future()
+        if self._decoder is None or self._decoder.done():
+            self._decoder = asyncio.create_task(self._decode_waiting())
+        return await result
+
+    async def _decode_waiting(self) -> None:
+        while self._waiting:
+            batch = {request: self._waiting.pop(request) for request in self._next_batch()}
+            try:
+                for finished in decode(self._model, list(batch)):
+                    for request, result in finished:
+                        batch.pop(request).set_result(result)
+                    await asyncio.sleep(0)  # lets results leave, so that they are scored while decoding goes on
+            except Exception as error:
+                for unfinished in batch.values():
+                    unfinished.set_exception(error)
+
+    def _next_batch(self) -> list[Request]:
+        """The longest prompts, which pad each other least, with the samples of each prompt together."""
+        sampling = next(iter(self._waiting)).sampling
+        alike = [request for request in self._waiting if request.sampling == sampling]
+        alike.sort(key=lambda request: (len(request.prompt_ids), request.prompt_ids), reverse=True)
+        batch = alike[: max(1, self._max_batch_tokens // (len(alike[0].prompt_ids) + sampling.max_tokens))]
+        left_behind = alike[len(batch)].prompt_ids if len(alike) > len(batch) else None
+        return [request for request in batch if request.prompt_ids != left_behind] or batch

@@ -1,0 +1,30 @@
+"""The Transformers engine, as the trainer configures it."""
+
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from lightning_rollout.engines.base import Engine
+from lightning_rollout.errors import require_count
+
+
+class TransformersEngine(Engine):
+    """Needs nothing but Transformers, on a CPU or a GPU. Takes `Engine`'s arguments too.
+
+    Args:
+        max_batch_tokens: The most prompt and completion tokens in one batch, which bounds the KV cache.
+    """
+
+    name = "Transformers"
+    backend = "lightning_rollout.engines.transformers_backend:TransformersBackend"
+    memory_setting = "Free some of the device, or use a smaller model or engine `dtype`."
+
+    def __init__(self, *, max_batch_tokens: int = 65536, **shared: Any) -> None:
+        super().__init__(**shared)
+        require_count("max_batch_tokens", max_batch_tokens)
+        self.max_batch_tokens = max_batch_tokens
+
+    @override
+    def backend_options(self, device: torch.device, reserved_bytes: int) -> dict[str, Any]:
+        return {"max_batch_tokens": self.max_batch_tokens}

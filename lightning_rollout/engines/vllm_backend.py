@@ -1,0 +1,101 @@
+"""vLLM's async engine behind the engine protocol. It runs in the engine's process."""
+
+import dataclasses
+import fcntl
+import os
+import socket
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from vllm import AsyncEngineArgs, SamplingParams, envs
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from lightning_rollout.engines.base import ModelSpec
+from lightning_rollout.errors import EngineError, InputError, did_you_mean
+from lightning_rollout.records import Sampling
+
+
+def _claim_cache_folder() -> Path:
+    """The first folder that no running engine holds: compiled graphs are reused between runs, never at once."""
+    for slot in count():
+        folder = Path(envs.VLLM_CACHE_ROOT, "lightning-rollout", f"{socket.gethostname()}-{slot}")
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR, 0o600)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held until this process ends
+            break
+        except BlockingIOError:
+            os.close(lock)
+    return folder
+
+
+class VLLMBackend:
+    def __init__(self, spec: ModelSpec, options: dict[str, Any]) -> None:
+        known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+        for name in options.keys() - known:
+            raise InputError(f"vLLM has no engine argument {name!r}.{did_you_mean(name, known)}")
+        if current_platform.device_type != spec.device.type:
+            raise InputError(
+                f"The trainer is on {spec.device.type}, which the installed vLLM cannot use "
+                f"(it found {current_platform.device_type or 'no device'}). Use engine='transformers'."
+            )
+        folder = _claim_cache_folder()
+        os.environ["VLLM_CACHE_ROOT"] = str(folder)
+        spec.config.save_pretrained(folder / "model")
+        defaults = {
+            "model": str(folder / "model"),
+            "load_format": "dummy",
+            "skip_tokenizer_init": True,
+            "generation_config": "vllm",
+            "dtype": str(spec.dtype).removeprefix("torch."),
+            "max_model_len": spec.max_model_len,
+            "enable_prefix_caching": True,
+            "disable_log_stats": True,
+        }
+        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**defaults | options))
+        self._request_ids = count()
+
+    async def listen(self) -> str:
+        (address,) = await self._llm.collective_rpc("rollout_listen")
+        return str(address)
+
+    async def accept(self) -> None:
+        await self._llm.collective_rpc("rollout_accept")
+
+    async def load_weights(self) -> None:
+        await self._llm.collective_rpc("rollout_load_weights")
+        if not await self._llm.reset_prefix_cache(reset_running_requests=True):
+            raise EngineError("vLLM kept prefixes that were cached under the old weights.")
+
+    async def sleep(self, level: int) -> None:
+        await self._llm.sleep(level)
+
+    async def wake(self, part: str) -> None:
+        await self._llm.wake_up([part])
+
+    async def generate(
+        self, prompt_ids: Sequence[int], sampling: Sampling, seed: int
+    ) -> tuple[list[int], list[float], str]:
+        parameters = SamplingParams(
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            seed=seed,
+            stop_token_ids=list(sampling.stop_ids),
+            ignore_eos=True,  # `stop_ids` alone decides
+            logprobs=0,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        request = self._llm.generate({"prompt_token_ids": list(prompt_ids)}, parameters, str(next(self._request_ids)))
+        (output,) = [result.outputs[0] async for result in request]
+        if output.finish_reason not in ("stop", "length"):
+            raise EngineError(f"vLLM ended a request with {output.finish_reason!r}.")
+        flat: Any = output.logprobs  # the sampled token is the first entry of each position
+        return list(output.token_ids), [flat.logprobs[start] for start in flat.start_indices], output.finish_reason

@@ -1,0 +1,69 @@
+"""The vLLM engine, as the trainer configures it."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from lightning_rollout.engines.base import Engine
+from lightning_rollout.errors import EngineError, InputError
+from lightning_rollout.memory import gibibytes
+
+# Other values would give wrong logprobs, or workers that the weights do not reach.
+_FIXED_ARGUMENTS = {
+    "logprobs_mode": "processed_logprobs",
+    "worker_extension_cls": "lightning_rollout.weights.vllm_worker.StagingWorkerExtension",
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+}
+_CPU_DEFAULTS = {"enforce_eager": True, "kv_cache_memory_bytes": 2 << 30, "block_size": 32}
+
+
+def memory_share(free: int, total: int, reserved: int) -> float:
+    """The share of a GPU that the engine can take at every wake, when the trainer will grow by `reserved` bytes."""
+    margin = max(2 << 30, total // 16)  # the engine's CUDA context, one reloading layer and fragmentation
+    if free <= reserved + margin:
+        raise EngineError(
+            f"The GPU has no room for vLLM: {gibibytes(free)} are free, and {gibibytes(reserved + margin)} are needed "
+            "for optimizer state, staging buffers and a margin. Use a smaller model or `peft_config`, "
+            "or set `gpu_memory_utilization` yourself."
+        )
+    return min(0.9, (free - reserved - margin) / total)
+
+
+class VLLMEngine(Engine):
+    """vLLM 0.32 to 0.36. Takes `Engine`'s arguments, and passes all others to vLLM's `AsyncEngineArgs`."""
+
+    name = "vLLM"
+    backend = "lightning_rollout.engines.vllm_backend:VLLMBackend"
+    memory_setting = "Lower the engine's `gpu_memory_utilization`."
+
+    def __init__(self, **arguments: Any) -> None:
+        own = {name: arguments.pop(name) for name in ("sleep_level", "dtype", "buffer_bytes") if name in arguments}
+        super().__init__(**own)
+        if not find_spec("vllm"):
+            raise InputError("vLLM is not installed. Install the `vllm` extra, or use engine='transformers'.")
+        for name, value in _FIXED_ARGUMENTS.items():
+            if arguments.get(name, value) != value:
+                raise InputError(f"vLLM's `{name}` must stay {value!r}, not {arguments[name]!r}.")
+        self.engine_args = arguments
+        self.max_model_len = arguments.get("max_model_len")
+
+    @override
+    def backend_options(self, device: torch.device, reserved_bytes: int) -> dict[str, Any]:
+        defaults: dict[str, Any] = _CPU_DEFAULTS
+        if device.type == "cuda":
+            defaults = {"enable_sleep_mode": True}
+            if "gpu_memory_utilization" not in self.engine_args:
+                defaults["gpu_memory_utilization"] = memory_share(*torch.cuda.mem_get_info(device), reserved_bytes)
+        return defaults | self.engine_args | _FIXED_ARGUMENTS
+
+    @override
+    def environment(self, device: torch.device) -> dict[str, str]:
+        defaults = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        if device.type == "cpu":
+            # Keeps the worker inside the engine core, which would otherwise take a processor core for itself.
+            defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        return defaults | super().environment(device)

@@ -1,0 +1,31 @@
+"""The errors that a user can act on."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A setting, file, column, reward or model that cannot work."""
+
+
+class EngineError(RuntimeError):
+    """The engine failed, or was used in the wrong state."""
+
+
+class RewardError(RuntimeError):
+    """A reward function raised, or returned something that is not a score."""
+
+
+class LogprobGapError(RuntimeError):
+    """The engine and the trainer disagree so much that they cannot hold the same weights."""
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < minimum:
+        raise InputError(f"`{name}` must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    by_folded = {option.strip().casefold(): option for option in known}
+    close = get_close_matches(name.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[close[0]]!r}?" if close else ""

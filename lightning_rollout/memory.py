@@ -1,0 +1,33 @@
+"""Measuring and returning a device's memory."""
+
+import ctypes
+import os
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Hands the allocator's unused memory back, so that another process can have it."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    else:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def cache_host_allocations() -> None:
+    """Makes glibc reuse large blocks, as CUDA's allocator does, and not page-fault every temporary in afresh."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"

@@ -1,0 +1,127 @@
+"""The LightningModule that trains a Hugging Face causal language model."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from transformers import SchedulerType, get_scheduler
+from typing_extensions import override
+
+from lightning_rollout.algorithms import GRPO, Algorithm, make_algorithm
+from lightning_rollout.errors import InputError, require_count
+from lightning_rollout.policy.loading import load_model, load_tokenizer
+from lightning_rollout.policy.logprobs import token_logprobs
+from lightning_rollout.records import ExperienceBatch, MicroBatch
+from lightning_rollout.training.backward import accumulate_gradients
+from lightning_rollout.weights.export import unwrap
+
+_SCHEDULES = {
+    "constant": SchedulerType.CONSTANT_WITH_WARMUP,
+    "linear": SchedulerType.LINEAR,
+    "cosine": SchedulerType.COSINE,
+}
+
+
+class PolicyModule(LightningModule):
+    """
+    Args:
+        model: A hub name, a folder or a loaded model. The weights that train are kept in fp32.
+        learning_rate: For AdamW.
+        algorithm: "grpo", or an object with `advantages` and `loss`.
+        peft_config: A `peft.LoraConfig`, to train an adapter in place of the whole model.
+        tokenizer: A name or a tokenizer. By default, the model's own.
+        weight_decay: For AdamW.
+        lr_scheduler: "constant", "linear", "cosine", or a function from an optimizer to a scheduler.
+        warmup_steps: For the named schedules.
+        gradient_checkpointing: Recomputes activations in the backward pass, to save memory.
+        model_init_kwargs: For `from_pretrained`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | nn.Module,
+        learning_rate: float = 1e-6,
+        algorithm: str | Algorithm = "grpo",
+        peft_config: Any = None,
+        *,
+        tokenizer: Any = None,
+        weight_decay: float = 0.0,
+        lr_scheduler: str | Callable[[torch.optim.Optimizer], Any] = "constant",
+        warmup_steps: int = 0,
+        gradient_checkpointing: bool = False,
+        model_init_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        for name, value in (("learning_rate", learning_rate), ("weight_decay", weight_decay)):
+            if not isinstance(value, int | float) or not value >= 0:
+                raise InputError(f"`{name}` must be a number of at least 0, not {value!r}.")
+        if not callable(lr_scheduler) and lr_scheduler not in _SCHEDULES:
+            raise InputError(f"`lr_scheduler` must be one of {list(_SCHEDULES)} or a function, not {lr_scheduler!r}.")
+        require_count("warmup_steps", warmup_steps, minimum=0)
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.lr_scheduler, self.warmup_steps = lr_scheduler, warmup_steps
+        self.algorithm = make_algorithm(algorithm)
+
+        options = model_init_kwargs or {}
+        self.model: Any = model if isinstance(model, nn.Module) else load_model(os.fspath(model), options)
+        if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
+            tokenizer = load_tokenizer(os.fspath(tokenizer or unwrap(self.model).name_or_path), options)
+        self.tokenizer = tokenizer
+        if gradient_checkpointing:
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        if peft_config is not None:
+            from peft import get_peft_model
+
+            self.model = get_peft_model(self.model, peft_config)
+        for parameter in self.model.parameters():
+            if parameter.requires_grad and parameter.dtype.itemsize < 4:
+                parameter.data = parameter.data.float()  # in bf16, a step of 1e-6 rounds to nothing
+
+    @property
+    def skip_zero_advantage(self) -> bool:
+        """Only for the loss that is known to get no gradient from such samples."""
+        cls = type(self)
+        unchanged = cls.loss is PolicyModule.loss and cls.training_step is PolicyModule.training_step
+        return unchanged and type(self.algorithm).loss is GRPO.loss
+
+    def loss(self, microbatch: MicroBatch) -> Tensor:
+        return self.algorithm.loss(token_logprobs(self.model, microbatch), microbatch)
+
+    @override
+    def training_step(self, batch: ExperienceBatch, batch_idx: int) -> Tensor:
+        loss = accumulate_gradients(self, batch, self.loss)
+        self.log("loss", loss, sync_dist=True)
+        return loss
+
+    @override
+    def validation_step(self, batch: ExperienceBatch, batch_idx: int) -> None:
+        """The batch arrives scored, and the callback logs it. Lightning validates only if this method exists."""
+
+    @override
+    def configure_optimizers(self) -> Any:
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        # Fused for the group alone: Lightning's mixed precision refuses to clip for an optimizer that is built fused.
+        groups = [{"params": trained, "fused": True}]
+        optimizer = torch.optim.AdamW(groups, self.learning_rate, weight_decay=self.weight_decay)
+        if callable(self.lr_scheduler):
+            scheduler = self.lr_scheduler(optimizer)
+        else:
+            steps = 0 if self.lr_scheduler == "constant" else self._total_steps()
+            scheduler = get_scheduler(_SCHEDULES[self.lr_scheduler], optimizer, self.warmup_steps, steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the model, or its adapter, and the tokenizer, for Transformers or vLLM to load."""
+        if self.global_rank == 0:
+            os.makedirs(folder, exist_ok=True)  # given a file, Transformers only logs that it saved nothing
+            self.model.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+
+    def _total_steps(self) -> int:
+        steps = self.trainer.estimated_stepping_batches
+        if not 0 < steps < float("inf"):
+            raise InputError(f"A {self.lr_scheduler} schedule needs the Trainer's `max_steps` or `max_epochs`.")
+        return int(steps)

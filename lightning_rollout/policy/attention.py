@@ -1,0 +1,149 @@
+"""Attention over a forest of token trees, as a Transformers attention implementation.
+
+Blocks of queries visit only the keys that some of them can see, so the cost follows the trees and not the square
+of the pack. A GPU does this in one FlexAttention kernel. A CPU, where that has no backward pass, calls SDPA per block.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from lightning_rollout.policy.head import compute_dtype
+
+TREE_ATTENTION = "rollout_tree"
+BLOCK = 128
+_NO_WINDOW = 2**31 - 1
+_UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi")
+
+
+class TokenForest:
+    """Who sees whom in one micro-batch. Masks are built once and shared by all layers."""
+
+    def __init__(self, position_ids: Tensor, subtree_ends: Tensor) -> None:
+        self.position_ids, self.subtree_ends = position_ids, subtree_ends
+        self.windows_used: list[int | None] = []  # one entry for each attention call
+        self._plans: dict[tuple[Any, ...], Any] = {}
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
+    ) -> Tensor:
+        """Takes [1, heads, tokens, head size], and returns [1, tokens, heads, head size]."""
+        self.windows_used.append(window)
+        attend = self.attend_flex if query.is_cuda else self.attend_blockwise
+        return attend(query, key, value, scale, window or _NO_WINDOW, softcap)
+
+    def attend_blockwise(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float | None
+    ) -> Tensor:
+        dtype = compute_dtype(query)
+        visible, masks = self._plan(self._dense_blocks, window, dtype)
+        sizes = [mask.shape[1] for mask in masks]
+        # One gather for all blocks, token-major, keeps the backward pass to a single scatter.
+        keys, values = (
+            states[0].transpose(0, 1).index_select(0, visible).to(dtype).split(sizes) for states in (key, value)
+        )
+        queries = query[0].transpose(0, 1).to(dtype).split(BLOCK)
+        outputs = []
+        for *block, mask in zip(queries, keys, values, masks, strict=True):
+            q, k, v = (states.transpose(0, 1)[None] for states in block)
+            if softcap:
+                k, v = (states.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for states in (k, v))
+                scores = (q @ k.mT * (scale / softcap)).tanh() * softcap + mask
+                output = scores.softmax(dim=-1, dtype=torch.float32).to(dtype) @ v
+            else:
+                output = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, dim=1)
+
+    def attend_flex(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float | None
+    ) -> Tensor:
+        dtype, length = compute_dtype(query), query.shape[2]
+        block_mask = self._plan(self._block_mask, window)
+        padding = (0, 0, 0, block_mask.seq_lengths[0] - length)
+        padded = [pad(states.to(dtype), padding).contiguous() for states in (query, key, value)]
+        with torch.autocast(query.device.type, enabled=False):
+            output = _compiled_flex()(*padded, _capped_scores(softcap), block_mask, scale, enable_gqa=True)
+        return output[:, :, :length].transpose(1, 2).contiguous()
+
+    def _plan(self, build: Callable[..., Any], *arguments: Any) -> Any:
+        key = (build.__name__, *arguments)
+        if key not in self._plans:
+            self._plans[key] = build(*arguments)
+        return self._plans[key]
+
+    def _dense_blocks(self, window: int, dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+        sees = _visibility(self.position_ids, self.subtree_ends, window)
+        visible, masks = [], []
+        for queries in torch.arange(len(self.position_ids), device=self.position_ids.device).split(BLOCK):
+            keys = (self.subtree_ends[: queries[-1] + 1] > queries[0]).nonzero()[:, 0]
+            allowed = sees(None, None, queries[:, None], keys)
+            used = allowed.any(dim=0)
+            visible.append(keys[used])
+            masks.append(torch.where(allowed[:, used], 0.0, -torch.inf).to(dtype))
+        return torch.cat(visible), masks
+
+    def _block_mask(self, window: int) -> BlockMask:
+        """Built from each block's extremes, so that nothing of the size tokens x tokens is ever made."""
+        length, device = len(self.position_ids), self.position_ids.device
+        blocks = max(2, -(-length // BLOCK))  # a single block would be compiled as a case of its own
+        # Each padding token is a tree of its own.
+        ends = torch.cat([self.subtree_ends, torch.arange(length, blocks * BLOCK, device=device) + 1])
+        positions = pad(self.position_ids, (0, blocks * BLOCK - length))
+        first_end, last_end = ends.view(blocks, BLOCK).aminmax(dim=1)
+        shallowest, deepest = positions.view(blocks, BLOCK).aminmax(dim=1)
+        keys = torch.arange(blocks, device=device)
+        queries = keys[:, None]
+        some = (keys <= queries) & (last_end > queries * BLOCK) & (shallowest[:, None] - deepest < window)
+        full = (keys < queries) & (first_end >= (queries + 1) * BLOCK) & (deepest[:, None] - shallowest < window)
+        return BlockMask.from_kv_blocks(
+            *_listed(some & ~full),
+            *_listed(full),
+            BLOCK_SIZE=BLOCK,
+            mask_mod=_visibility(positions, ends, torch.tensor(window, device=device)),
+        )
+
+
+def _visibility(positions: Tensor, ends: Tensor, window: int | Tensor) -> Callable[..., Tensor]:
+    def sees(batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key]) & (positions[query] - positions[key] < window)
+
+    return sees
+
+
+def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """For each block of queries: how many key blocks are chosen, and their numbers first in its row."""
+    chosen = chosen[None, None].int()
+    return chosen.sum(dim=-1, dtype=torch.int32), chosen.argsort(dim=-1, descending=True, stable=True).int()
+
+
+@cache
+def _capped_scores(softcap: float | None) -> Callable[..., Tensor] | None:
+    return (lambda score, batch, head, query, key: (score / softcap).tanh() * softcap) if softcap else None
+
+
+@cache
+def _compiled_flex() -> Callable[..., Tensor]:
+    # Without `fullgraph`, a failed compilation would fall back in silence to a tokens x tokens score matrix.
+    return torch.compile(flex_attention, fullgraph=True)  # type: ignore[return-value]
+
+
+def _tree_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    forest = kwargs.get("token_forest")
+    if forest is None:  # an ordinary call, such as `generate`
+        return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
+    for name in _UNSUPPORTED_ARGUMENTS:
+        if kwargs.get(name) is not None:
+            raise NotImplementedError(f"its attention takes `{name}`")
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    return forest.attend(query, key, value, scale, kwargs.get("sliding_window"), kwargs.get("softcap")), None
+
+
+AttentionInterface.register(TREE_ATTENTION, torch.compiler.disable(_tree_attention))
+AttentionMaskInterface.register(TREE_ATTENTION, AttentionMaskInterface()["sdpa"])

@@ -1,0 +1,117 @@
+"""The records that flow from the prompt file to the loss."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_rollout.errors import InputError, require_count
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The distribution that tokens are drawn from. A temperature of 0 is greedy, and a top_k of 0 is off."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    stop_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_count("max_completion_length", self.max_tokens)
+        require_count("top_k", self.top_k, minimum=0)
+        # vLLM raises smaller temperatures to 0.01, and the trainer would then score another distribution.
+        if not (self.temperature == 0 or 0.01 <= self.temperature < float("inf")):
+            raise InputError(f"`temperature` must be 0 (greedy) or at least 0.01, not {self.temperature!r}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"`top_p` must be above 0 and at most 1, not {self.top_p!r}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    index: int  # row in its data set, from 0
+    content: str | Messages  # as the data set gave it
+    columns: dict[str, Any]  # the whole row, for the rewards
+    token_ids: Sequence[int]
+    epoch: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """One call to an engine."""
+
+    prompt_ids: Sequence[int]
+    token_ids: list[int]  # ends with the stop token, if one was sampled
+    logprobs: list[float]  # one per sampled token, under the distribution it was drawn from
+    finish_reason: str  # the engine's: "stop" or "length"
+    version: int  # optimizer steps behind the weights that sampled it
+
+
+@dataclass(slots=True)
+class Episode:
+    turns: list[Completion]
+    text: str
+    scores: dict[str, float | None] = field(default_factory=dict)  # by reward name; None: does not apply
+    extras: dict[str, Any] = field(default_factory=dict)  # columns that the rewards logged
+    reward: float | None = None  # weighted sum; None: unscored
+    advantage: float = 0.0
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for turn in self.turns for token in turn.token_ids]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(turn.token_ids) for turn in self.turns)
+
+
+@dataclass(slots=True)
+class Group:
+    prompt: Prompt
+    episodes: list[Episode]
+    metrics: dict[str, list[float]] = field(default_factory=dict)  # logged by the rewards
+
+
+@dataclass
+class MicroBatch:
+    """A forest of token trees in depth-first order: n tokens go in, and m sampled tokens are predicted."""
+
+    input_ids: Tensor  # [n]
+    position_ids: Tensor  # [n] depth in the tree
+    subtree_ends: Tensor  # [n] token j is visible to token i when j <= i < subtree_ends[j]
+    source_index: Tensor  # [m] the input token that each sampled token follows
+    target_ids: Tensor  # [m]
+    sample_index: Tensor  # [m] which completion of this micro-batch, from 0
+    sampling_logprobs: Tensor  # [m] fp32, from the engine
+    advantages: Tensor  # [m] fp32
+    loss_weights: Tensor  # [m] fp32; sums weighted by these add up to the mean over the optimizer step's tokens
+    sampling: Sampling
+    # Left by the first `token_logprobs` call with gradients, for the logprob check and the metrics.
+    logprobs: Tensor | None = None  # [m]
+    entropy: Tensor | None = None  # [m]
+
+    def to(self, device: torch.device | str) -> "MicroBatch":
+        moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
+        return replace(self, **moved)
+
+
+class ExperienceBatch:
+    """What `training_step` receives. Iterate over it for the micro-batches.
+
+    Not a dataclass, because Lightning would look inside one and cast its fp32 tensors to half precision.
+    """
+
+    def __init__(self, groups: list[Group], microbatches: Sequence[MicroBatch] = ()) -> None:
+        self.groups = groups
+        self.microbatches = list(microbatches)
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        return iter(self.microbatches)
+
+    def to(self, device: torch.device | str) -> "ExperienceBatch":
+        return ExperienceBatch(self.groups, [microbatch.to(device) for microbatch in self])

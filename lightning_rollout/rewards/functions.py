@@ -1,0 +1,172 @@
+"""Finds a reward function, and calls it the way TRL or verl would."""
+
+import inspect
+import math
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Any
+
+from lightning_rollout.errors import InputError, RewardError, did_you_mean
+from lightning_rollout.records import Episode, Group
+from lightning_rollout.rewards.builtin import BY_NAME
+
+RewardFunc = str | Callable[..., Any]
+
+
+class Reward:
+    """A TRL function: called once for each group, with a list for every argument."""
+
+    supplied: tuple[str, ...] = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+    def __init__(self, name: str, func: Callable[..., Any], weight: float) -> None:
+        self.name, self.func, self.weight = name, func, weight
+        self._parameters = inspect.signature(func).parameters
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+
+    def check(self, columns: Sequence[str], source: str) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter.default is not parameter.empty or parameter.kind in (
+                parameter.VAR_POSITIONAL,
+                parameter.VAR_KEYWORD,
+            ):
+                continue
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                raise InputError(
+                    f"Reward {self.name!r} is called with keywords, so {name!r} cannot be positional-only."
+                )
+            if name not in self.supplied and name not in columns:
+                raise InputError(
+                    f"Reward {self.name!r} needs {name!r}, which is neither a column of {source} ({list(columns)}) "
+                    f"nor one of {list(self.supplied)}.{did_you_mean(name, [*columns, *self.supplied])}"
+                    + (" `answer_key` names the column that holds the answers." if name == "answer" else "")
+                )
+
+    def calls(self, group: Group, trainer_state: Any) -> Iterable[tuple[list[Episode], Callable[[], Any]]]:
+        """Each call, with the episodes that it scores."""
+        episodes, content = group.episodes, group.prompt.content
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for episode, value in zip(episodes, values, strict=True):
+                episode.extras[column] = value
+
+        columns = {name: [value] * len(episodes) for name, value in group.prompt.columns.items()}
+        arguments = columns | {
+            "prompts": [content] * len(episodes),
+            "completions": [
+                episode.text if isinstance(content, str) else [{"role": "assistant", "content": episode.text}]
+                for episode in episodes
+            ],
+            "completion_ids": [episode.token_ids for episode in episodes],
+            "trainer_state": trainer_state,
+            "log_metric": lambda name, value: group.metrics.setdefault(name, []).append(float(value)),
+            "log_extra": log_extra,
+        }
+        return [(episodes, self._bind(arguments))]
+
+    def scores(self, result: Any, group: Group) -> list[float | None]:
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple) or len(values) != len(group.episodes):
+            raise RewardError(
+                f"Reward {self.name!r} must return a list with one score for each of its {len(group.episodes)} "
+                f"completions, not {result!r:.200}."
+            )
+        return [self._score(value) for value in values]
+
+    def _bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:
+        options = getattr(self.func, "keywords", ())  # a column must not replace what `partial` has bound
+        wanted = (name for name in arguments if (self._takes_any or name in self._parameters) and name not in options)
+        return partial(self.func, **{name: arguments[name] for name in wanted})
+
+    def _score(self, value: Any) -> float | None:
+        if value is None:
+            return None
+        try:
+            score = math.inf if isinstance(value, str) else float(value)
+        except (TypeError, ValueError):
+            score = math.inf
+        if math.isinf(score):
+            raise RewardError(f"Reward {self.name!r} returned {value!r:.200}, which is not a finite number or None.")
+        return None if math.isnan(score) else score
+
+
+class VerlReward(Reward):
+    """verl's `compute_score`: called once for each completion."""
+
+    supplied = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+    def check(self, columns: Sequence[str], source: str) -> None:
+        super().check(columns, source)
+        if "ground_truth" in self._parameters and not {"reward_model", "ground_truth", "answer"} & set(columns):
+            raise InputError(
+                f"Reward {self.name!r} needs a 'reward_model', 'ground_truth' or 'answer' column, "
+                f"and {source} has {list(columns)}."
+            )
+
+    def calls(self, group: Group, trainer_state: Any) -> Iterable[tuple[list[Episode], Callable[[], Any]]]:
+        row = group.prompt.columns
+        truth = (row.get("reward_model") or row).get("ground_truth", row.get("answer"))
+        named = {name: value for name, value in row.items() if name in self._parameters}
+        for episode in group.episodes:
+            arguments = named | {
+                "data_source": row.get("data_source"),
+                "solution_str": episode.text,
+                "ground_truth": truth,
+                "extra_info": dict(row.get("extra_info") or {}),
+            }
+            yield [episode], self._bind(arguments)
+
+    def scores(self, result: Any, group: Group) -> list[float | None]:
+        if not isinstance(result, Mapping):
+            return [self._score(result)]
+        if "score" not in result:
+            raise RewardError(f"Reward {self.name!r} returned a dict without a 'score': {result!r:.200}.")
+        for key, value in result.items():
+            if key != "score" and isinstance(value, int | float):
+                group.metrics.setdefault(f"rewards/{self.name}/{key}", []).append(float(value))
+        return [self._score(result["score"])]
+
+
+def make_rewards(funcs: RewardFunc | Sequence[RewardFunc], weights: Sequence[float] | None) -> list[Reward]:
+    funcs = [funcs] if isinstance(funcs, str) or callable(funcs) else list(funcs)
+    weights = [1.0] * len(funcs) if weights is None else list(weights)
+    if not funcs:
+        raise InputError("`reward_funcs` needs at least one reward.")
+    if len(weights) != len(funcs) or not all(isinstance(one, int | float) and math.isfinite(one) for one in weights):
+        raise InputError(f"`reward_weights` must be {len(funcs)} finite numbers, one for each reward, not {weights}.")
+    rewards: dict[str, Reward] = {}
+    for entry, weight in zip(funcs, weights, strict=True):
+        func = _find(entry) if isinstance(entry, str) else entry
+        if not callable(func):
+            raise InputError(f"A reward must be a function or a name, not {entry!r}.")
+        plain = func.func if isinstance(func, partial) else func
+        name = next((short for short, builtin in BY_NAME.items() if builtin is plain), None)
+        name = name or getattr(plain, "__name__", type(plain).__name__).strip("<>")
+        if name in rewards:
+            name = f"{name}_{len(rewards) + 1}"
+        kind = VerlReward if "solution_str" in inspect.signature(func).parameters else Reward
+        rewards[name] = kind(name, func, weight)
+    return list(rewards.values())
+
+
+def _find(name: str) -> Any:
+    if name in BY_NAME:
+        return BY_NAME[name]
+    place, colon, function = name.rpartition(":")
+    if not colon:
+        raise InputError(
+            f"There is no reward {name!r}. Use one of {list(BY_NAME)}, 'file.py:function' or 'module:function'."
+            + did_you_mean(name, BY_NAME)
+        )
+    try:
+        if not place.endswith(".py"):
+            return pkgutil.resolve_name(name)
+        spec: Any = spec_from_file_location(f"reward_file_{Path(place).stem}", Path(place).expanduser())
+        module = sys.modules[spec.name] = module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return getattr(module, function)
+    except (ImportError, AttributeError, OSError, ValueError) as error:
+        raise InputError(f"The reward {name!r} could not be loaded: {error}") from error

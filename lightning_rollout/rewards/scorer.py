@@ -1,0 +1,77 @@
+"""Runs the rewards on a finished group, and sums them."""
+
+import asyncio
+import inspect
+import warnings
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from lightning_rollout.errors import RewardError
+from lightning_rollout.records import Episode, Group
+from lightning_rollout.rewards.functions import Reward
+from lightning_rollout.rewards.time_limit import OutOfTime, call_with_time_limit
+
+RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
+_GROUPS_BEFORE_WARNING = 16
+
+
+class Scorer:
+    def __init__(self, rewards: list[Reward], timeout: float | None) -> None:
+        self.rewards, self._timeout = rewards, timeout
+        self._groups_seen = 0
+        self._never_varied = {reward.name for reward in rewards}
+
+    async def score(self, group: Group, trainer_state: Any, run_blocking: RunBlocking) -> None:
+        calls = [(reward, *call) for reward in self.rewards for call in reward.calls(group, trainer_state)]
+        finished = await asyncio.gather(*(self._run(*call, group, run_blocking) for call in calls))
+        # Without a score that ran out of time, the sum would be a penalty that no reward gave.
+        unfinished = {
+            id(episode) for call, done in zip(calls, finished, strict=True) if not done for episode in call[1]
+        }
+        for episode in group.episodes:
+            terms = [
+                reward.weight * score for reward in self.rewards if (score := episode.scores[reward.name]) is not None
+            ]
+            episode.reward = sum(terms) if terms and id(episode) not in unfinished else None
+
+    def warn_if_constant(self, groups: list[Group]) -> None:
+        """Once, when enough training groups have been seen."""
+        for group in groups:
+            self._never_varied = {
+                name
+                for name in self._never_varied
+                if len({episode.scores[name] for episode in group.episodes} - {None}) < 2
+            }
+        self._groups_seen += len(groups)
+        if self._groups_seen >= _GROUPS_BEFORE_WARNING:
+            for name in sorted(self._never_varied):
+                warnings.warn(
+                    f"Reward {name!r} has not varied within any of {self._groups_seen} groups, so it teaches nothing.",
+                    stacklevel=1,
+                )
+            self._never_varied = set()
+
+    async def _run(
+        self, reward: Reward, episodes: list[Episode], call: Callable[[], Any], group: Group, run_blocking: RunBlocking
+    ) -> bool:
+        """Returns whether the call finished in time."""
+        limit, finished = None, True
+        try:
+            result = await run_blocking(lambda: call_with_time_limit(call, self._timeout))
+            if inspect.isawaitable(result):
+                async with asyncio.timeout(self._timeout) as limit:
+                    result = await result
+        except (OutOfTime, Exception) as error:
+            if not (isinstance(error, OutOfTime) or (limit and limit.expired())):
+                raise RewardError(
+                    f"Reward {reward.name!r} failed on row {group.prompt.index + 1}: {type(error).__name__}: {error}"
+                ) from error
+            warnings.warn(
+                f"Reward {reward.name!r} was stopped after `reward_timeout`, {self._timeout} s.", stacklevel=1
+            )
+            finished = False
+        scores = reward.scores(result, group) if finished else [None] * len(episodes)
+        for episode, score in zip(episodes, scores, strict=True):
+            episode.scores[reward.name] = score
+        group.metrics.setdefault(f"rewards/{reward.name}/timeout_ratio", []).append(float(not finished))
+        return finished

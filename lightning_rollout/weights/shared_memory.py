@@ -1,0 +1,35 @@
+"""Memory that two processes map on a CPU. It has no name, so nothing is left in /dev/shm."""
+
+import mmap
+import os
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+
+import torch
+from torch import Tensor
+
+
+class SharedMemory:
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._descriptor = descriptor
+        self.tensor: Tensor = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
+
+    @classmethod
+    def allocate(cls, size: int, device: torch.device) -> "SharedMemory":
+        descriptor = os.memfd_create("lightning-rollout-staging")
+        os.ftruncate(descriptor, size)
+        return cls(descriptor, size)
+
+    def export(self, connection: Connection) -> None:
+        send_handle(connection, self._descriptor, None)
+
+    @classmethod
+    def open(cls, connection: Connection, size: int, device: torch.device) -> "SharedMemory":
+        return cls(recv_handle(connection), size)
+
+    def fence(self) -> None:
+        """CPU copies are complete when they return."""
+
+    def close(self) -> None:
+        del self.tensor
+        os.close(self._descriptor)

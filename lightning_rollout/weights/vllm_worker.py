@@ -1,0 +1,59 @@
+"""The worker extension through which weights enter vLLM. It runs in vLLM's worker process."""
+
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from lightning_rollout.errors import EngineError
+from lightning_rollout.weights.staging import WeightReceiver
+
+
+class StagingWorkerExtension:
+    """vLLM mixes this into its worker class. The calls used here are the same from 0.32 to 0.36."""
+
+    device: torch.device
+    get_model: Any
+    model_config: Any
+    reload_weights: Any
+
+    def rollout_listen(self) -> str:
+        self._rollout_receiver = WeightReceiver(self.device)
+        return self._rollout_receiver.address
+
+    def rollout_accept(self) -> None:
+        self._rollout_receiver.accept()
+
+    def rollout_load_weights(self) -> None:
+        with self._rollout_receiver.hanging_up_on_error():
+            model = self.get_model()
+            written = self._rollout_reload(model)
+            # A quantised model has scales that vLLM computes itself.
+            if written is not None and self.model_config.quantization is None:
+                unwritten = sorted({name for name, _ in model.named_parameters()} - written)
+                if unwritten:
+                    raise EngineError(f"The trainer's model has no weights for vLLM's {unwritten}.")
+            if self.device.type == "cpu":
+                # A head that is tied to the embedding is not reloaded, and would keep its old packed copy.
+                for head in model.modules():
+                    if isinstance(head, ParallelLMHead) and head.weight.numel():
+                        head.quant_method.process_weights_after_loading(head)
+
+    def _rollout_reload(self, model: Any) -> set[str] | None:
+        """Returns the names that were written, which `reload_weights` itself would only warn about."""
+        load_weights, results = model.load_weights, []
+
+        def load_and_keep_names(weights: Any) -> Any:
+            results.append(load_weights(weights))
+            return results[-1]
+
+        # vLLM holds on to a layer's tensors until it has all of them, so they cannot be views of a buffer.
+        weights = self._rollout_receiver.receive(
+            lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device=self.device)
+        )
+        with mock.patch.object(model, "load_weights", load_and_keep_names):
+            self.reload_weights(weights_iterator=weights)
+        if unread := next(weights, None):
+            raise EngineError(f"vLLM stopped reading weights before {unread[0]!r}.")
+        return results[-1]

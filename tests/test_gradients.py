@@ -1,0 +1,145 @@
+"""Token trees give the gradient of a plain padded implementation."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from lightning_rollout import GRPO, token_logprobs
+from lightning_rollout.data.packing import filler, pack
+from lightning_rollout.errors import InputError
+from lightning_rollout.policy import head, prepare
+from lightning_rollout.policy.attention import BLOCK, TokenForest
+from lightning_rollout.policy.logprobs import uses_trees
+from lightning_rollout.records import Sampling
+from tests import tiny
+
+
+def reference_and_policy(kind="llama", **changes):
+    reference, policy = (tiny.make_model(kind, **changes) for _ in range(2))
+    reference.eval().set_attn_implementation("eager")
+    prepare.train_without_noise(policy)
+    prepare.check_head(policy)
+    return reference, policy
+
+
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+def test_trees_give_the_padded_gradient(kind, monkeypatch):
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 100 * tiny.VOCABULARY)
+    reference, policy = reference_and_policy(kind, attention_dropout=0.5)
+    assert prepare.enable_trees(policy) is None
+    samples = tiny.make_samples()
+    expected = tiny.padded_gradient(reference, samples, temperature=0.7)
+    for max_tokens in (1, 300, 4096):
+        assert tiny.relative_error(tiny.packed_gradient(policy, samples, max_tokens, 0.7), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("bloom", {}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, **tiny.WINDOWED}),
+    ],
+)
+def test_models_that_cannot_take_trees_get_padded_rows(kind, changes):
+    reference, policy = reference_and_policy(kind, **changes)
+    assert prepare.enable_trees(policy)
+    assert not uses_trees(policy)
+    samples = tiny.make_samples(longest=20)
+    assert tiny.relative_error(tiny.packed_gradient(policy, samples), tiny.padded_gradient(reference, samples)) < 1e-4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_recomputes_the_same_trees(reentrant):
+    reference, policy = reference_and_policy()
+    policy.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    prepare.enable_trees(policy)
+    calls, samples = [], tiny.make_samples()
+    policy.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    assert tiny.relative_error(tiny.packed_gradient(policy, samples), tiny.padded_gradient(reference, samples)) < 1e-4
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("wrapper", ["lora", "compiled"])
+def test_wrapped_models_give_the_padded_gradient(wrapper):
+    reference, policy = reference_and_policy()
+    if wrapper == "compiled":
+        policy = torch.compile(policy, backend="eager")
+    else:
+        reference, policy = (get_peft_model(one, LoraConfig(init_lora_weights=False)) for one in (reference, policy))
+        policy.load_state_dict(reference.state_dict())
+    assert prepare.enable_trees(policy) is None
+    samples = tiny.make_samples(longest=20)
+    assert tiny.relative_error(tiny.packed_gradient(policy, samples), tiny.padded_gradient(reference, samples)) < 1e-4
+
+
+def test_a_model_with_trees_still_generates_as_before():
+    reference, policy = reference_and_policy("mistral")
+    prepare.enable_trees(policy)
+    ids = torch.randint(2, tiny.VOCABULARY, (2, 12))
+    arguments = {"attention_mask": torch.tensor([[0] * 4 + [1] * 8, [1] * 12]), "max_new_tokens": 8, "pad_token_id": 1}
+    assert torch.equal(policy.generate(ids, **arguments), reference.generate(ids, **arguments))
+
+
+def test_a_head_that_is_not_understood_is_refused():
+    model = tiny.make_model()
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 2)
+    with pytest.raises(InputError, match="changes its logits"):
+        prepare.check_head(model)
+
+
+def test_under_autocast_logprobs_are_fp32_and_a_no_grad_pass_costs_no_gradient():
+    _, policy = reference_and_policy()
+    prepare.enable_trees(policy)
+    (microbatch,) = pack(tiny.make_samples(), Sampling(1), 1.0, 4096)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        with torch.no_grad():
+            token_logprobs(policy, microbatch)
+        assert microbatch.logprobs is None
+        logprobs = token_logprobs(policy, microbatch)
+    GRPO().loss(logprobs, microbatch).backward()
+    assert logprobs.dtype == torch.float32
+    assert all(parameter.grad.abs().sum() > 0 for parameter in policy.parameters())
+
+
+def test_filler_adds_no_gradient():
+    _, policy = reference_and_policy()
+    prepare.enable_trees(policy)
+    microbatch = filler(Sampling(1))
+    GRPO().loss(token_logprobs(policy, microbatch), microbatch).backward()
+    assert not tiny.flat_gradient(policy).any()
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1, 0.7, top_k=5), Sampling(1, 1.3, top_p=0.8), Sampling(1, 1, 0.9, 9)])
+def test_the_head_scores_the_truncated_distribution(sampling):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(8, 40), torch.randn(30, 8, requires_grad=True)
+    logits = TopKLogitsWarper(sampling.top_k or 40)(None, layer(hidden) / sampling.temperature)
+    distribution = torch.distributions.Categorical(logits=TopPLogitsWarper(sampling.top_p)(None, logits))
+    targets, upstream, inputs = distribution.sample(), torch.randn(30), [hidden, *layer.parameters()]
+    logprobs, entropy = head.head_logprobs(hidden, layer, targets, head.LogitTransform(), sampling)
+    expected = distribution.log_prob(targets)
+    torch.testing.assert_close((logprobs, entropy), (expected, distribution.entropy()))
+    torch.testing.assert_close(*(torch.autograd.grad(one, inputs, upstream) for one in (logprobs, expected)))
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(10**6, None), (70, 2.0)])
+@torch.no_grad()
+def test_the_gpu_attention_path_agrees_with_the_cpu_one(window, softcap):
+    """Compiled FlexAttention obeys the block mask on a CPU too, though it has no backward pass there."""
+    torch.compiler.reset()
+    (microbatch,) = pack(tiny.make_samples(longest=300), Sampling(1), 1.0, 10**6)
+    forest, length = TokenForest(microbatch.position_ids, microbatch.subtree_ends), len(microbatch.input_ids)
+    arguments = (torch.randn(1, 4, length, 16), *torch.randn(2, 1, 2, length, 16), 0.5, window, softcap)
+    torch.testing.assert_close(forest.attend_flex(*arguments), forest.attend_blockwise(*arguments), atol=1e-4, rtol=0)
+
+
+def test_attention_work_grows_with_the_trees_and_not_with_the_square_of_the_pack():
+    def blocks_per_query_block(prompts):
+        (microbatch,) = pack(tiny.make_samples(prompts=prompts, longest=300), Sampling(1), 1.0, 10**6)
+        mask = TokenForest(microbatch.position_ids, microbatch.subtree_ends)._block_mask(10**6)
+        return (mask.kv_num_blocks + mask.full_kv_num_blocks).sum() / (len(microbatch.input_ids) / BLOCK)
+
+    assert blocks_per_query_block(100) < 1.5 * blocks_per_query_block(10)

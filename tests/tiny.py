@@ -1,0 +1,161 @@
+"""Tiny random models, a tokenizer and a plain padded GRPO. The GPU checks share them, so they need no pytest."""
+
+import asyncio
+import random
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from lightning_rollout import GRPO, token_logprobs
+from lightning_rollout.data.packing import Sample, pack
+from lightning_rollout.records import Completion, Sampling
+
+BOS, EOS = 0, 1
+SPECIAL = ["<s>", "</s>", "<unk>", "<user>", "<assistant>", "<system>"]
+WORDS = [f"w{number}" for number in range(58)]
+VOCABULARY = len(SPECIAL) + len(WORDS)
+TEMPLATE = (
+    "<s> {% for message in messages %}<{{ message.role }}> {{ message.content }} </s> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 8},
+    "gemma2": WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 16},
+    "gemma3_text": WINDOWED,
+    "gpt2": {},
+    "granite": {"logits_scaling": 2.0},
+    "phi": {},
+}
+
+
+def make_tokenizer():
+    """Its padding token is its EOS, and it adds a BOS to plain text."""
+    vocabulary = {token: number for number, token in enumerate(SPECIAL + WORDS)}
+    core = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def make_model(kind="llama", seed=0, **changes):
+    """The weights are large enough that a wrong mask or a stale weight moves the logprobs."""
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.15,
+        "tie_word_embeddings": True,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+    }
+    settings |= ARCHITECTURES.get(kind, {}) | changes
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(kind, **{name: value for name, value in settings.items() if value is not ...})
+    return AutoModelForCausalLM.from_config(config)
+
+
+def make_rows(count):
+    generator = random.Random(0)
+    return [
+        {"prompt": " ".join(generator.choices(WORDS, k=generator.randint(2, 9))), "answer": "w1", "number": number}
+        for number in range(count)
+    ]
+
+
+def low_tokens(completion_ids, **_):
+    """A reward that a random model learns within a few steps."""
+    return [sum(len(SPECIAL) <= token < VOCABULARY // 3 for token in ids) / len(ids) for ids in completion_ids]
+
+
+@torch.no_grad()
+def perturb(model, scale=0.1):
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=scale)
+
+
+def make_samples(seed=0, prompts=3, longest=100):
+    """Groups with a header in common, an EOS inside each prompt, a repeated answer and a one-token answer."""
+    generator = random.Random(seed)
+
+    def tokens(most):
+        return generator.choices(range(VOCABULARY), k=generator.randint(1, most))
+
+    header, samples = [BOS, *tokens(10), EOS], []
+    for _ in range(prompts):
+        prompt, repeated = header + tokens(longest), tokens(longest)
+        for answer in (repeated, repeated, [EOS], [*tokens(longest), EOS], repeated[:3] + tokens(longest)):
+            logprobs = [generator.uniform(-6, -3) for _ in answer]
+            samples.append(Sample(Completion(prompt, answer, logprobs, "stop", 0), generator.gauss(0, 1)))
+    return samples
+
+
+def padded_logprobs(model, completions, temperature=1.0):
+    """One tensor for each completion, from the model's own forward pass and its full logits."""
+    rows = [torch.tensor([*one.prompt_ids, *one.token_ids], device=model.device) for one in completions]
+    ids = pad_sequence(rows, batch_first=True, padding_value=EOS)
+    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    logprobs = (model(input_ids=ids, attention_mask=mask).logits.float() / temperature).log_softmax(dim=-1)
+    chosen = logprobs[:, :-1].gather(2, ids[:, 1:, None])[..., 0]
+    return [row[len(one.prompt_ids) - 1 :][: len(one.token_ids)] for row, one in zip(chosen, completions, strict=True)]
+
+
+def padded_gradient(model, samples, temperature=1.0):
+    """Token-mean GRPO with truncated importance weights, written as plainly as it can be."""
+    model.zero_grad()
+    loss, completions = 0, [sample.completion for sample in samples]
+    for logprobs, sample in zip(padded_logprobs(model, completions, temperature), samples, strict=True):
+        weights = (logprobs.detach() - torch.tensor(sample.completion.logprobs, device=model.device)).exp().clamp(max=3)
+        loss -= (weights * sample.advantage * logprobs).sum()
+    (loss / sum(len(one.token_ids) for one in completions)).backward()
+    return flat_gradient(model)
+
+
+def packed_gradient(model, samples, max_tokens=4096, temperature=1.0):
+    model.zero_grad()
+    weight = 1 / sum(len(sample.completion.token_ids) for sample in samples)
+    for microbatch in pack(samples, Sampling(1, temperature), weight, max_tokens):
+        microbatch = microbatch.to(model.device)
+        GRPO().loss(token_logprobs(model, microbatch), microbatch).backward()
+    return flat_gradient(model)
+
+
+def flat_gradient(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+@torch.no_grad()
+def logprob_gap(model, completions, temperature=1.0):
+    ours = torch.cat(padded_logprobs(model, completions, temperature)).cpu()
+    return (ours - torch.tensor([value for one in completions for value in one.logprobs])).abs().mean().item()
+
+
+def wake(engine, model, version=0):
+    engine.wake_weights()
+    engine.load_weights(model, version)
+    engine.wake_kv_cache()
+
+
+def generate(engine, prompts, sampling, first_seed=0):
+    async def all_at_once():
+        seeded = enumerate(prompts, first_seed)
+        return await asyncio.gather(*(engine.generate(prompt, sampling, seed) for seed, prompt in seeded))
+
+    return asyncio.run(all_at_once())
