@@ -23,8 +23,7 @@ class StepClock(TrainerCallback):
         self.ends.append(time.perf_counter())
 
 
-def run(workload: shared.Workload, microbatch: int, folder: str) -> tuple[list[float], list[float]]:
-    """Returns the time at which each step ended, and each step's mean completion length."""
+def run(workload: shared.Workload, microbatch: int, folder: str) -> list[dict[str, float]]:
     on_gpu = torch.cuda.is_available()
     config = GRPOConfig(
         output_dir=folder,
@@ -57,4 +56,5 @@ def run(workload: shared.Workload, microbatch: int, folder: str) -> tuple[list[f
         )
     trainer.train()
     key = "completions/mean_length"
-    return clock.ends, [entry[key] for entry in trainer.state.log_history if key in entry]
+    lengths = [entry[key] for entry in trainer.state.log_history if key in entry]
+    return [{"ended": ended, key: length} for ended, length in zip(clock.ends, lengths, strict=True)]

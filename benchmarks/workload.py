@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from lightning_rollout.engines.vllm_engine import CPU_DEFAULTS
+
 PROMPTS_PER_STEP = 4
 NUM_GENERATIONS = 8
 MAX_COMPLETION_LENGTH = 128
@@ -23,10 +25,10 @@ class Workload:
 
     @property
     def engine_args(self) -> dict[str, Any]:
-        shared = {"dtype": "bfloat16", "max_model_len": 2048}
+        shared = {"dtype": "bfloat16", "max_model_len": 2048, "max_num_batched_tokens": 4096}
         if torch.cuda.is_available():
             return shared
-        return shared | {"enforce_eager": True, "kv_cache_memory_bytes": 2 << 30, "block_size": 32}
+        return shared | CPU_DEFAULTS
 
 
 def build_prompts(problems: list[dict[str, Any]], name: str, steps: int) -> list[dict[str, Any]]:

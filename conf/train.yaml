@@ -10,6 +10,9 @@ defaults:
   - logger: csv
   - callbacks: default
   - experiment: last_word
+  # Hydra's handlers would print each of Lightning's lines a second time.
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
 
 seed: 0
 ckpt_path: null
@@ -21,10 +24,6 @@ hydra:
     dir: ${paths.output_dir}
   sweep:
     dir: ${paths.output_dir}
-  # Hydra's own handlers would print every library's INFO lines.
-  job_logging:
-    root:
-      level: WARNING
   help:
     app_name: lightning-rollout
     header: "lightning-rollout [group=option ...] [key=value ...]: RL post-training of a language model\n"

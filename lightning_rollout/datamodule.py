@@ -63,6 +63,8 @@ class RolloutDataModule(LightningDataModule):
             self.tables["train"], self.tables["val"] = hold_out(self.tables["train"], val)
         elif val is not None:
             self.tables["val"] = load_table(val, "validation", prompt_key, answer_key, dataset_config, val_split)
+        else:  # Lightning then sees a DataModule without validation
+            self.val_dataloader = super().val_dataloader  # type: ignore[method-assign]
         self.prompts: dict[str, list[Prompt]] = {}
         self.rollouts: Rollouts | None = None  # set by the callback
 
@@ -77,8 +79,8 @@ class RolloutDataModule(LightningDataModule):
         return TrainingLoader(*self._loader_arguments("train"), self.shuffle, self.max_tokens_per_microbatch)
 
     @override
-    def val_dataloader(self) -> ValidationLoader | list[Any]:
-        return ValidationLoader(*self._loader_arguments("val")) if "val" in self.tables else []
+    def val_dataloader(self) -> ValidationLoader:
+        return ValidationLoader(*self._loader_arguments("val"))
 
     def _loader_arguments(self, stage: str) -> tuple[Any, Rollouts, list[Prompt], int]:
         if self.rollouts is None:

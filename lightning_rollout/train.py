@@ -28,7 +28,7 @@ def build(node: dict[str, Any], **objects: Any) -> Any:
 def train(settings: dict[str, Any], output_dir: Path) -> None:
     from lightning.pytorch import seed_everything
 
-    from lightning_rollout.cli.run import ValidateAtEnd, fastest_precision, MetricsFile, summary
+    from lightning_rollout.cli.run import MetricsFile, ValidateAtEnd, fastest_precision, summary
 
     ckpt_path = settings["ckpt_path"]
     if ckpt_path not in (None, "last") and "://" not in ckpt_path and not Path(ckpt_path).exists():

@@ -11,7 +11,7 @@ accumulate_grad_batches: 1
 gradient_clip_val: 1.0
 val_check_interval: 20
 check_val_every_n_epoch: null
-limit_val_batches: 1.0
+limit_val_batches: null
 # The whole validation set, which gives the score before the first update.
 num_sanity_val_steps: -1
 log_every_n_steps: 1

@@ -58,7 +58,7 @@ class Engine(ABC):
         self._process: EngineProcess | None = None
         self._sender: WeightSender | None = None
         self._asleep: set[str] = set()
-        self._freed_bytes = 0
+        self._freed_bytes = self._free_before_wake = 0
 
     @abstractmethod
     def backend_options(self, device: torch.device, reserved_bytes: int) -> dict[str, Any]:
@@ -194,6 +194,8 @@ def _describe(model: nn.Module, dtype: torch.dtype, max_model_len: int) -> Model
     config: Any = copy.deepcopy(model.config)
     config.architectures = [model_class.__name__]
     config.dtype = dtype
+    # Believing a config that says "tied" of a head that is not, vLLM would skip the head's weights.
+    config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     config._attn_implementation = None
     return ModelSpec(
         model_class, config, torch.device(device.type, 0 if device.type == "cuda" else None), dtype, max_model_len

@@ -18,7 +18,12 @@ _FIXED_ARGUMENTS = {
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
 }
-_CPU_DEFAULTS = {"enforce_eager": True, "kv_cache_memory_bytes": 2 << 30, "block_size": 32}
+CPU_DEFAULTS = {
+    "enforce_eager": True,  # compiling takes minutes
+    "kv_cache_memory_bytes": 2 << 30,
+    "block_size": 32,  # prefixes are shared in whole blocks
+    "enable_chunked_prefill": False,  # the CPU build dies when it splits the prompt of a seeded request
+}
 
 
 def memory_share(free: int, total: int, reserved: int) -> float:
@@ -53,7 +58,7 @@ class VLLMEngine(Engine):
 
     @override
     def backend_options(self, device: torch.device, reserved_bytes: int) -> dict[str, Any]:
-        defaults: dict[str, Any] = _CPU_DEFAULTS
+        defaults: dict[str, Any] = CPU_DEFAULTS
         if device.type == "cuda":
             defaults = {"enable_sleep_mode": True}
             if "gpu_memory_utilization" not in self.engine_args:

@@ -40,9 +40,11 @@ def restore_buffers(model: nn.Module, originals: dict[str, Tensor]) -> None:
             buffer.data = original.to(buffer.device)
 
 
-def check_adapters(model: nn.Module) -> None:
-    """Adapters reach the engine as base + delta, which holds for plain LoRA alone."""
+def check_exportable(model: nn.Module) -> None:
+    """Weights reach the engine as plain tensors, and adapters as base + delta, which holds for plain LoRA alone."""
     base = unwrap(model)
+    if getattr(base.config, "quantization_config", None):
+        raise InputError("A quantised model cannot be trained. Use its unquantised checkpoint.")
     for config in getattr(model, "peft_config", {}).values():
         variants = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "target_parameters")
         unsupported = [name for name in (*variants, "alora_invocation_tokens") if getattr(config, name, None)]

@@ -24,7 +24,7 @@ class Reward:
 
     def __init__(self, name: str, func: Callable[..., Any], weight: float) -> None:
         self.name, self.func, self.weight = name, func, weight
-        self._parameters = inspect.signature(func).parameters
+        self._parameters = dict(inspect.signature(func).parameters)
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
 
     def check(self, columns: Sequence[str], source: str) -> None:

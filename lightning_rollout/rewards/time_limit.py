@@ -35,7 +35,7 @@ def call_with_time_limit(func: Callable[[], Any], seconds: float | None) -> Any:
         signal.setitimer(signal.ITIMER_PROF, 0)
         timer.cancel()
         timer.join()
-        signal.signal(signal.SIGPROF, previous)
+        signal.signal(signal.SIGPROF, previous or signal.SIG_IGN)  # by default, a late signal would kill
     if time.monotonic() >= deadline:  # a bare `except` swallowed the interruption
         raise OutOfTime
     return result

@@ -91,7 +91,7 @@ class TrainingLoader(RolloutLoader):
         return ExperienceBatch(groups, microbatches + [filler(sampling) for _ in range(missing)])
 
     def state_dict(self) -> dict[str, Any]:
-        """Marks the loader as resumable. Its place is the Trainer's count of batches, which checkpoints already hold."""
+        """Marks the loader as resumable. Its place is the Trainer's count of batches, which checkpoints hold."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

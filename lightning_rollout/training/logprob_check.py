@@ -9,8 +9,6 @@ from lightning_rollout.errors import LogprobGapError
 from lightning_rollout.records import MicroBatch
 from lightning_rollout.training.ranks import gather
 
-_FEWEST_TOKENS = 16  # fewer count as this many, so that one badly rounded token cannot end a run
-
 
 def check_logprobs(trainer: Trainer, microbatches: Iterable[MicroBatch], limit: float | None) -> dict[str, float]:
     """Returns the metrics, or raises on every rank if any rank's engine is further off than `limit`."""
@@ -18,7 +16,8 @@ def check_logprobs(trainer: Trainer, microbatches: Iterable[MicroBatch], limit: 
     if not ranks:
         return {}
     for totals in ranks:
-        if limit is not None and not totals["gap"] <= limit * max(totals["compared"], _FEWEST_TOKENS):
+        # A mean over few tokens is noisy, so the limit is wider there: twice as wide for 16 tokens.
+        if limit is not None and not totals["gap"] <= limit * (totals["compared"] + 4 * totals["compared"] ** 0.5):
             raise LogprobGapError(
                 f"After {trainer.global_step} steps, the engine's logprobs are a mean of "
                 f"{totals['gap'] / totals['compared']:.3f} from the trainer's over {totals['compared']:.0f} tokens. "

@@ -29,7 +29,7 @@ class Policy:
             raise InputError(
                 f"{type(module).__name__} must keep its Hugging Face causal language model in `self.model`."
             )
-        prepare.check_adapters(model)
+        prepare.check_exportable(model)
         prepare.train_without_noise(model)
         self.model, base = model, unwrap(model)
         tokenizer = getattr(module, "tokenizer", None)

@@ -1,0 +1,45 @@
+"""Times whole steps of lightning-rollout with colocated vLLM."""
+
+import time
+from typing import Any
+
+import lightning as L
+
+from benchmarks import workload as shared
+from lightning_rollout import GRPO, PolicyModule, RolloutCallback, RolloutDataModule, VLLMEngine
+
+
+class StepLog(L.Callback):
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+
+    def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        prompt_tokens = sum(len(group.prompt.token_ids) for group in batch.groups) / len(batch.groups)
+        self.steps.append(metrics | {"ended": time.perf_counter(), "prompt_tokens": prompt_tokens})
+
+
+def run(workload: shared.Workload, folder: str) -> list[dict[str, float]]:
+    model = PolicyModule(
+        workload.model, shared.LEARNING_RATE, GRPO(importance_sampling_clip_max=shared.IMPORTANCE_CLIP)
+    )
+    data = RolloutDataModule(workload.rows, prompts_per_step=shared.PROMPTS_PER_STEP, shuffle=False)
+    rollout = RolloutCallback(
+        shared.checksum_reward,
+        num_generations=shared.NUM_GENERATIONS,
+        max_completion_length=shared.MAX_COMPLETION_LENGTH,
+        engine=VLLMEngine(**workload.engine_args),
+        seed=0,
+    )
+    log = StepLog()
+    L.Trainer(
+        callbacks=[rollout, log],
+        devices=1,
+        max_steps=workload.steps,
+        precision="bf16-mixed",
+        gradient_clip_val=1.0,
+        logger=False,
+        enable_checkpointing=False,
+        default_root_dir=folder,
+    ).fit(model, datamodule=data)
+    return log.steps

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+
+from lightning_rollout import TransformersEngine, VLLMEngine
+from tests import tiny
+
+os.environ["TRITON_F32_DEFAULT"] = "ieee"  # on a GPU, the fp32 comparisons need more than TF32
+
+
+def running(engine, model):
+    engine.start(model.to(tiny.DEVICE), max_model_len=256)
+    yield engine
+    engine.close()
+
+
+# The buffers are smaller than the largest tensor, so every test also splits tensors between them.
+@pytest.fixture(scope="session")
+def transformers_engine():
+    yield from running(TransformersEngine(buffer_bytes=20_000), tiny.make_model())
+
+
+@pytest.fixture(scope="session")
+def vllm_engine():
+    yield from running(VLLMEngine(buffer_bytes=20_000, kv_cache_memory_bytes=1 << 26), tiny.make_model())
+
+
+@pytest.fixture(params=["transformers_engine", "vllm_engine"])
+def engine(request):
+    shared = request.getfixturevalue(request.param)
+    shared.sleep_level = 2
+    shared.sleep()
+    return shared
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.make_model().save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

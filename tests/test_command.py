@@ -1,0 +1,147 @@
+"""The `lightning-rollout` command, and every config that ships with it."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_dir
+from hydra.core.hydra_config import HydraConfig
+from lightning import Trainer
+from omegaconf import OmegaConf
+
+from lightning_rollout.train import train
+from tests import tiny
+
+ROOT = Path(__file__).parents[1]
+COMMAND = Path(sys.executable).with_name("lightning-rollout")
+GROUP_OPTIONS = sorted(f"{file.parent.name}={file.stem}" for file in (ROOT / "conf").glob("*/*.yaml"))
+
+
+def run(*overrides, command=(COMMAND,), **options):
+    result = subprocess.run([*command, "paths.output_dir=out", *overrides], capture_output=True, text=True, **options)
+    return result.returncode, result.stdout + result.stderr
+
+
+def tiny_run(model_folder, *overrides, **options):
+    rows = [row | {"question": row["prompt"]} for row in tiny.make_rows(20)]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    small = [
+        "data.train=rows.jsonl",
+        "data.prompts_per_step=2",
+        "rollout.max_completion_length=6",
+        "trainer.max_steps=2",
+    ]
+    status, output = run(f"model.name={model_folder}", "engine=transformers", *small, *overrides, **options)
+    assert status == 0, output
+    return output
+
+
+def logged(name, file="metrics.csv"):
+    return [float(row[name]) for row in csv.DictReader(Path("out", file).read_text().splitlines()) if row.get(name)]
+
+
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+def test_the_default_experiment_learns(engine):
+    status, output = run(f"engine={engine}")
+    assert status == 0, output
+    before, *_, after = logged("val/reward")
+    assert after - before >= 0.5
+    assert f"Starting the {engine} engine".lower() in output.lower()
+    assert f"before training: {before:.3f}" in output
+    assert f"steps: {after:.3f}" in output
+    assert str(Path("out/model").resolve()) in output
+    shutil.rmtree("out")  # 2 GB
+
+
+def test_gsm8k_with_wandb_offline_logs_a_table_of_completions(model_folder):
+    wandb = {"WANDB_ERROR_REPORTING": "false", "WANDB_DATA_DIR": "wandb-data", "WANDB_CACHE_DIR": "wandb-cache"}
+    overrides = ["experiment=gsm8k", "logger=wandb", "logger.wandb.offline=true", "callbacks=early_stopping"]
+    tiny_run(model_folder, *overrides, env=os.environ | wandb)
+    assert len(logged("rewards/math/mean")) == len(logged("val/reward")) == 2
+    (file,) = Path("out/wandb").glob("offline-run-*/files/media/table/completions_*.table.json")
+    table = json.loads(file.read_text())
+    assert {"prompt", "completion", "reward"} <= set(table["columns"])
+    assert len(table["data"]) == 16
+
+
+def test_a_resumed_run_keeps_the_earlier_metrics_and_score(model_folder):
+    tiny_run(model_folder, "callbacks.model_checkpoint.every_n_train_steps=2")
+    output = tiny_run(model_folder, "ckpt_path=out/checkpoints/last.ckpt", "trainer.max_steps=3")
+    assert (logged("weights/version", "metrics-1.csv"), logged("weights/version")) == ([0, 1], [2])
+    assert f"before training: {logged('val/reward', 'metrics-1.csv')[0]:.3f}" in output
+
+
+def test_two_devices_share_one_output_folder(model_folder):
+    module = [sys.executable, "-m", "lightning_rollout.train"]
+    tiny_run(
+        model_folder,
+        "trainer.devices=2",
+        "trainer.accelerator=cpu",
+        "paths.output_dir=runs/${now:%S-%f}",
+        command=module,
+    )
+    (folder,) = Path("runs").iterdir()
+    assert {"metrics.csv", "model", "engine-0.log", "engine-1.log"} <= {file.name for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rollout.num_generation=4", "Could not override 'rollout.num_generation'"),
+        ("+data.batch_size=4", "batch_size"),
+        ("data.prompt_key=question", "no column 'question'"),
+        ("reward=maths", "Could not find 'reward/maths'"),
+        ("model.name=/no/such/model", "could not be loaded"),
+        ("ckpt_path=none.ckpt", "no checkpoint"),
+    ],
+)
+def test_a_mistake_is_a_message_and_no_engine_starts(override, message):
+    status, output = run(override)
+    assert status != 0
+    assert message in output
+    assert "Traceback" not in output
+    assert "Starting the" not in output
+
+
+@pytest.mark.parametrize("option", GROUP_OPTIONS)
+def test_every_config_builds(option, model_folder, monkeypatch):
+    class ReachedFit(Exception):
+        pass
+
+    def stop(*_, **__):
+        raise ReachedFit
+
+    Path("rows.json").write_text(json.dumps([{"prompt": "a", "question": "a"}] * 20))
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        overrides = [option, f"model.name={model_folder}", "data.train=rows.json"]
+        config = compose("train", overrides, return_hydra_config=True)
+    config.hydra.runtime.output_dir = "."
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
+    HydraConfig.instance().set_config(config)
+    monkeypatch.setattr(Trainer, "fit", stop)
+    with pytest.raises(ReachedFit):
+        train(
+            OmegaConf.to_container(
+                OmegaConf.masked_copy(config, [key for key in config if key != "hydra"]), resolve=True
+            ),
+            Path(),
+        )
+
+
+def test_the_wheel_holds_the_configs_and_runs_outside_the_checkout(model_folder):
+    shutil.copytree(
+        ROOT, "source", symlinks=True, ignore=shutil.ignore_patterns(".*", "outputs", "build", "*.egg-info")
+    )
+    build = "from setuptools.build_meta import build_wheel; build_wheel('../wheel')"
+    subprocess.run([sys.executable, "-c", build], cwd="source", check=True, capture_output=True)
+    (wheel,) = Path("wheel").glob("*.whl")
+    zipfile.ZipFile(wheel).extractall("site")
+    assert len(list(Path("site/lightning_rollout/conf").glob("*/*.yaml"))) == len(GROUP_OPTIONS)
+    tiny_run(model_folder, env=os.environ | {"PYTHONPATH": str(Path("site").resolve())})
+    assert str(Path("site/lightning_rollout/conf").resolve()) in Path("out/.hydra/hydra.yaml").read_text()

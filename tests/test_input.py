@@ -1,0 +1,169 @@
+"""Prompts as people store them, and mistakes that must be named before an engine starts."""
+
+import json
+from pathlib import Path
+
+import datasets
+import lightning as L
+import pytest
+from peft import LoraConfig
+
+from lightning_rollout import PolicyModule, RolloutDataModule, TransformersEngine
+from lightning_rollout.chat.codec import Codec
+from lightning_rollout.data.tasks import last_word
+from lightning_rollout.errors import InputError
+from tests import tiny
+from tests.runs import fit, make_module
+
+ROWS = [{"prompt": 'say "é",\u2028twice', "answer": "007"}, {"prompt": "two\nlines", "answer": "1,200"}]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'prompt,answer\n"say ""é"",\u2028twice",007\n"two\nlines","1,200"\n'
+
+
+def rows_of(source, stage="train", **options):
+    return list(RolloutDataModule(source, **options).tables[stage].rows.values())
+
+
+def tokens_of(prompt, room=100, **options):
+    data, tokenizer = RolloutDataModule([{"prompt": prompt}], **options), tiny.make_tokenizer()
+    data.tokenize(Codec(tokenizer, tiny.make_model()), room)
+    return " ".join(tokenizer.convert_ids_to_tokens(list(data.prompts["train"][0].token_ids)))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.JSONL", "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n")),
+        ("a.json", JSONL),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.csv", CSV),
+        ("a.csv", "\ufeff\n" + CSV + ",\n\n"),
+        ("a.csv", 'prompt ; answer;\r\n"say ""é"",\u2028twice";007;\r\n"two\nlines";1,200;\r\n'),
+        ("a.tsv", 'prompt\tanswer\n"say ""é"",\u2028twice"\t007\n"two\nlines"\t1,200'),
+    ],
+)
+def test_files_give_the_same_rows(name, text):
+    Path(name).write_bytes(text.encode())
+    assert rows_of(name) == ROWS
+
+
+def test_parquet_a_dataset_and_a_dataset_name_give_the_same_rows():
+    dataset = datasets.Dataset.from_list(ROWS)
+    dataset.to_parquet("set/train.parquet")
+    dataset.select([1]).to_parquet("set/test.parquet")
+    assert rows_of(Path("set/train.parquet")) == rows_of(dataset) == rows_of("set") == ROWS
+    assert rows_of(ROWS, "val", val="set") == ROWS[1:]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL + '{"prompt": "x",}\n', "a.jsonl, line 3"),
+        ("a.jsonl", JSONL + '{"answer": "x"}\n', "a.jsonl, row 3: 'prompt' must be text"),
+        ("a.jsonl", '{"prompt": [{"content": "x"}]}', "list of messages with a 'role'"),
+        ("a.jsonl", '"just text"', "expected an object"),
+        ("a.jsonl", "\n", "has no rows"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.csv", "Prompt,answer\nx,y\n", "Did you mean 'Prompt'"),
+        ("a.csv", "prompt,answer\nx,1,200\n", "line 2: 3 cells"),
+        ("a.csv", 'prompt,answer\n"x,1\ny,2\n', "line 3"),
+        ("a.csv", "prompt,prompt\nx,y\n", "more than once"),
+        ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("a.parquet", "text", "not a Parquet file"),
+        ("a.xlsx", "text", "must end in"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(name, content, message):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(InputError, match=message):
+        RolloutDataModule(name)
+
+
+def test_a_missing_file_is_not_looked_for_on_the_hub():
+    with pytest.raises(InputError, match="There is no file"):
+        RolloutDataModule("data/train.jsonl")
+
+
+def test_columns_that_some_rows_lack_are_none_and_answer_key_names_the_answer():
+    rows = rows_of([{"prompt": "a", "solution": 1}, {"prompt": "b"}], answer_key="solution")
+    assert [(row["solution"], row["answer"]) for row in rows] == [(1, 1), (None, None)]
+
+
+@pytest.mark.parametrize(("val", "count"), [(10, 10), (0.25, 50), (0.0001, 1)])
+def test_held_out_prompts_are_never_trained_on(val, count):
+    train, held = (
+        {str(row["prompt"]) for row in rows_of(last_word(200), stage, val=val)} for stage in ("train", "val")
+    )
+    assert (len(held), len(train | held), train & held) == (count, 200, set())
+
+
+def test_every_kind_of_prompt_has_one_bos():
+    chat = "<s> <user> w1 </s> <assistant>"
+    assert tokens_of("w1", chat=False) == tokens_of("<s> w1", chat=False) == "<s> w1"
+    assert tokens_of([{"role": "user", "content": "w1"}]) == tokens_of("w1", chat=True) == tokens_of(chat) == chat
+    assert tokens_of("w1", system_prompt="w2") == "<s> <system> w2 </s> <user> w1 </s> <assistant>"
+    assert tokens_of([{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w3"}]) == f"{chat} w3"
+
+
+def test_plain_text_for_a_chat_model_draws_a_warning():
+    with pytest.warns(UserWarning, match="chat=True"):
+        tokens_of("w1")
+
+
+def test_prompts_are_measured_after_templating_and_long_ones_are_named(transformers_engine):
+    data = {"train": [{"prompt": "w1"}, {"prompt": "w1 w2 w3"}, {"prompt": "w2"}], "chat": True, "max_prompt_length": 6}
+    with pytest.warns(UserWarning, match=r"1 of 3 prompts .* over 6 tokens.*row 2 \(7\)"):
+        assert sorted(fit(transformers_engine, data=data, max_steps=1).rows[0]) == [0, 2]
+
+
+def test_the_final_eos_is_in_the_loss_though_it_is_the_padding_token(transformers_engine):
+    run = fit(transformers_engine, rollout={"max_completion_length": 60}, max_steps=1)
+    stopped = [episode for episode in run.episodes if episode.turns[0].finish_reason == "stop"]
+    assert sum((batch.target_ids == tiny.EOS).sum() for batch in run.batches[0][1]) == len(stopped) > 0
+    assert not any("</s>" in episode.text for episode in stopped)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"rollout": {"reward_funcs": lambda completions, answers: []}}, "needs 'answers'.*Did you mean 'answer'"),
+        ({"rollout": {"reward_funcs": lambda completion: 0}}, "Did you mean 'completions'"),
+        ({"rollout": {"reward_funcs": "math"}, "data": {"val": [{"prompt": "w1"}]}}, "validation data.*answer_key"),
+        (
+            {"rollout": {"reward_funcs": lambda solution_str, ground_truth: 0}, "data": {"train": [{"prompt": "w1"}]}},
+            "reward_model",
+        ),
+        ({"rollout": {"reward_weights": [1, 2]}}, "reward_weights"),
+        ({"rollout": {"num_generations": 1}}, "at least 2"),
+        ({"rollout": {"temperature": 0}}, "temperature"),
+        ({"rollout": {"top_p": 95}}, "top_p"),
+        ({"rollout": {"engine": "sglang"}}, "sglang"),
+        ({"rollout": {"max_completion_length": 512}}, "no room in a context of 512"),
+        ({"data": {"max_prompt_length": 1}}, "12 of 12 prompts"),
+        ({"data": {"prompt_key": "question"}}, "no column 'question'"),
+        ({"data": {"prompts_per_step": 0}}, "prompts_per_step"),
+        ({"data": {"val": 12}}, "not all"),
+    ],
+)
+def test_a_mistake_is_named_before_an_engine_starts(arguments, message, monkeypatch):
+    monkeypatch.setattr(TransformersEngine, "start", lambda *_: pytest.fail("an engine started"))
+    with pytest.raises(InputError, match=message):
+        fit("transformers", **arguments)
+
+
+def test_mistakes_about_the_model_are_named():
+    with pytest.raises(InputError, match="'/no/such/model' could not be loaded"):
+        PolicyModule("/no/such/model")
+    with pytest.raises(InputError, match="`tokenizer`"):
+        PolicyModule(tiny.make_model())
+    tiny.make_model("qwen2").save_pretrained("bare")
+    with pytest.raises(InputError, match="`tokenizer`"):
+        PolicyModule("bare")
+    with pytest.raises(InputError, match="use_dora"):
+        fit("transformers", make_module(peft_config=LoraConfig(use_dora=True)))
+
+
+def test_the_datamodule_without_the_callback_says_so():
+    with pytest.raises(InputError, match="needs a RolloutCallback"):
+        L.Trainer(accelerator="cpu", max_steps=1).fit(make_module(), RolloutDataModule(ROWS))

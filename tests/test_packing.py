@@ -1,0 +1,52 @@
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_rollout.data.packing import Sample, pack
+from lightning_rollout.records import Completion, Sampling
+
+# So few kinds of token that prefixes, repeats and prompts that continue other prompts are common.
+TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=6)
+PAIRS = st.lists(st.tuples(TOKENS, TOKENS), max_size=12)
+quick = settings(derandomize=True, deadline=None, max_examples=300, database=None)
+
+
+def samples_of(pairs):
+    return [
+        Sample(Completion(prompt, answer, [-float(place) for place in range(len(answer))], "stop", 0), float(number))
+        for number, (prompt, answer) in enumerate(pairs)
+    ]
+
+
+@quick
+@given(PAIRS, st.integers(1, 40), st.booleans())
+def test_every_sampled_token_is_predicted_once_from_exactly_its_own_history(pairs, max_tokens, padded):
+    found = Counter()
+    for batch in pack(samples_of(pairs), Sampling(1), 0.5, max_tokens, padded):
+        ids, ends = batch.input_ids.tolist(), batch.subtree_ends.tolist()
+        assert len(ids) <= max_tokens or len(batch.sample_index.unique()) == 1
+        columns = (batch.source_index, batch.target_ids, batch.sampling_logprobs, batch.advantages)
+        for source, *rest in zip(*(column.tolist() for column in columns), strict=True):
+            visible = [index for index in range(source + 1) if source < ends[index]]
+            assert batch.position_ids[visible].tolist() == list(range(len(visible)))
+            found[(tuple(ids[index] for index in visible), *rest)] += 1
+    assert found == Counter(
+        ((*prompt, *answer[:place]), token, -place, number)
+        for number, (prompt, answer) in enumerate(pairs)
+        for place, token in enumerate(answer)
+    )
+
+
+@quick
+@given(PAIRS)
+def test_each_distinct_prefix_stands_once(pairs):
+    sequences = [prompt + answer for prompt, answer in pairs]
+    prefixes = {tuple(sequence[:end]) for sequence in sequences for end in range(1, len(sequence))}
+    assert sum(len(batch.input_ids) for batch in pack(samples_of(pairs), Sampling(1), 1.0, 10**6)) == len(prefixes)
+
+
+def test_the_budget_of_padded_rows_counts_the_prompt_in_every_row():
+    samples = samples_of([([0] * 9, [answer, 0]) for answer in range(6)])
+    assert len(pack(samples, Sampling(1), 1.0, 20)) == 1
+    assert len(pack(samples, Sampling(1), 1.0, 20, padded=True)) == 3

@@ -1,0 +1,176 @@
+"""Engines as processes: their environment, their failures and their end."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from lightning_rollout import TransformersEngine, VLLMEngine
+from lightning_rollout.engines import make_engine
+from lightning_rollout.engines.process import engine_environment
+from lightning_rollout.engines.vllm_engine import memory_share
+from lightning_rollout.errors import EngineError, InputError
+from lightning_rollout.records import Sampling
+from tests import tiny
+from tests.runs import fit
+
+SCRIPT = ["-m", "tests.scripted_run"]
+GIB = 1 << 30
+
+
+@pytest.fixture
+def script_environment(tmp_path_factory):
+    return os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "TMPDIR": str(tmp_path_factory.mktemp("t"))}
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("engine_name", "ending"),
+    [*(("transformers", ending) for ending in ("finish", "raise", signal.SIGINT)), ("vllm", signal.SIGKILL)],
+)
+def test_nothing_outlives_the_trainer(engine_name, ending, script_environment):
+    shared_files = set(os.listdir("/dev/shm"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, *SCRIPT, "until_told", engine_name]
+    with subprocess.Popen(command, env=script_environment, **pipes) as trainer:
+        assert trainer.stdout.readline() == "trained\n"
+        descendants = psutil.Process(trainer.pid).children(recursive=True)
+        assert len(descendants) >= 2
+        if isinstance(ending, str):
+            print(ending, file=trainer.stdin, flush=True)
+        else:
+            trainer.send_signal(ending)
+        assert (trainer.wait(60) == 0) == (ending == "finish")
+    deadline = time.monotonic() + 10
+    while any(map(alive, descendants)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not any(map(alive, descendants))
+    assert set(os.listdir("/dev/shm")) <= shared_files
+    assert not list(Path(script_environment["TMPDIR"]).glob("rollout-*"))
+
+
+def test_an_exception_in_fit_closes_the_engine_while_the_program_lives_on():
+    def broken(completions):
+        raise KeyError("oops")
+
+    engine, before = TransformersEngine(), psutil.Process().children()
+    with pytest.raises(RuntimeError, match="'broken' failed on row"):
+        fit(engine, rollout={"reward_funcs": broken})
+    assert not engine.started
+    assert psutil.Process().children() == before
+
+
+def test_two_ranks_under_torchrun_give_the_one_process_gradient(script_environment):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    for arguments in ([*SCRIPT, "distributed", "1"], [*launcher, *SCRIPT, "distributed", "2"]):
+        subprocess.run([sys.executable, *arguments], env=script_environment, check=True)
+    alone, first, second = (torch.load(f"{name}.pt") for name in ("1-0", "2-0", "2-1"))
+    assert [len(rows) for rows in second["rows"]] == [1, 1, 0]
+    assert first["passes"] == second["passes"]
+    assert any("rare" in metrics for metrics in alone["metrics"])
+    for rank in (first, second):
+        assert rank["launcher_kept"]
+        for ours, expected in zip(rank["gradients"], alone["gradients"], strict=True):
+            assert tiny.relative_error(ours, expected) < 1e-3
+        for ours, expected in zip(rank["metrics"], alone["metrics"], strict=True):
+            names = [name for name in expected if not name.startswith(("time/", "loss"))]
+            assert [ours[name] for name in names] == pytest.approx([expected[name] for name in names], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("listed", "index", "expected"),
+    [(None, 3, "3"), ("4,5,6", 1, "5"), ("3, 1", 1, "1"), ("GPU-aaa,GPU-bbb", 1, "GPU-bbb")],
+)
+def test_the_engine_sees_its_ranks_gpu_and_no_launcher(listed, index, expected):
+    launcher = "RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT TORCHELASTIC_USE_AGENT_STORE SLURM_PROCID"
+    dropped = dict.fromkeys([*launcher.split(), "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"], "1")
+    trainer = dropped | {"HF_HOME": "kept"} | ({"CUDA_VISIBLE_DEVICES": listed} if listed else {})
+    environment = engine_environment(trainer, torch.device("cuda", index))
+    assert environment.keys() == {"HF_HOME", "CUDA_VISIBLE_DEVICES", "PYTHONPATH"}
+    assert environment["CUDA_VISIBLE_DEVICES"] == expected
+
+
+@pytest.mark.parametrize("during", ["generation", "sync"])
+def test_an_engine_that_is_killed_raises_and_never_generates_again(during):
+    def kill():
+        psutil.Process(engine.process.pid).children()[0].kill()
+
+    async def generate_and_kill():
+        pending = asyncio.gather(*(engine.generate([2, 3], Sampling(250), seed) for seed in range(64)))
+        await asyncio.sleep(0)
+        kill()
+        await pending
+
+    class KillsWhenRead(torch.nn.Module):
+        def named_parameters(self, *args, **kwargs):
+            kill()
+            return iter(())
+
+    model = tiny.make_model()
+    with closing(TransformersEngine(buffer_bytes=1000)) as engine:
+        engine.start(model, 256)
+        tiny.wake(engine, model)
+        with pytest.raises(EngineError, match="process is gone") as raised:
+            if during == "generation":
+                asyncio.run(generate_and_kill())
+            else:
+                model.model.layers[0].trap = KillsWhenRead()
+                engine.load_weights(model, 1)
+        assert "status -9" in raised.value.__notes__[0]
+        with pytest.raises(EngineError):
+            tiny.generate(engine, [[2]], Sampling(1))
+
+
+def test_a_wake_that_does_not_fit_gives_the_figures_and_the_setting(vllm_engine, monkeypatch):
+    def no_room(*_):
+        raise EngineError("CUDA Error: out of memory at cumem_allocator.cpp")
+
+    vllm_engine.sleep()
+    monkeypatch.setattr(vllm_engine.process, "call", no_room)
+    with pytest.raises(
+        EngineError, match=r"needs [\d.]+ GiB to wake, and [\d.]+ GiB were free.*gpu_memory_utilization"
+    ):
+        vllm_engine.wake_weights()
+
+
+def test_the_memory_share_leaves_room_for_optimizer_state():
+    fresh = memory_share(free=70 * GIB, total=80 * GIB, reserved=20 * GIB)
+    assert fresh == memory_share(free=50 * GIB, total=80 * GIB, reserved=0) == 45 / 80
+    with pytest.raises(EngineError, match="no room"):
+        memory_share(free=20 * GIB, total=80 * GIB, reserved=20 * GIB)
+
+
+def test_auto_is_transformers_only_where_vllm_is_absent(monkeypatch):
+    assert isinstance(make_engine("auto"), VLLMEngine)
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    assert isinstance(make_engine("auto"), TransformersEngine)
+    with pytest.raises(InputError, match="not installed"):
+        make_engine("vllm")
+
+
+def test_a_broken_vllm_is_an_error_and_no_fallback(tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").write_text("raise ImportError('libcudart.so is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(EngineError, match=r"libcudart\.so is missing"):
+        fit("auto")
+
+
+def test_a_wrong_vllm_argument_is_named():
+    with pytest.raises(InputError, match="logprobs_mode"):
+        VLLMEngine(logprobs_mode="raw_logprobs")
+    with pytest.raises(EngineError, match="Did you mean 'enforce_eager'"):
+        VLLMEngine(enforce_eagre=True).start(tiny.make_model().to(tiny.DEVICE), 64)
