@@ -50,10 +50,11 @@ def measure(workload: Workload, microbatch: int | None) -> dict[str, float]:
         steps: list[dict[str, Any]] = json.loads(job_file.read_text())
     timed = [step | {"seconds": step["ended"] - before["ended"]} for before, step in pairwise(steps)]
     medians = {name: statistics.median(step[name] for step in timed) for name in timed[0]}
+    length = medians["completions/mean_length"]
     each = ", ".join(f"{step['seconds']:.1f}" for step in timed)
     side = f"TRL, micro-batch {microbatch}" if microbatch else "lightning-rollout"
     print(
-        f"  {side:22}{medians['seconds']:7.1f} s ({each}), {medians['completions/mean_length']:.0f} tokens a completion",
+        f"  {side:22}{medians['seconds']:7.1f} s ({each}), {length:.0f} tokens a completion",
         flush=True,
     )
     return medians

@@ -71,7 +71,7 @@ class PolicyModule(LightningModule):
             tokenizer = load_tokenizer(os.fspath(tokenizer or unwrap(self.model).name_or_path), options)
         self.tokenizer = tokenizer
         if gradient_checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            unwrap(self.model).gradient_checkpointing_enable({"use_reentrant": False})
         if peft_config is not None:
             from peft import get_peft_model
 

@@ -25,9 +25,9 @@ class Sampling:
     def __post_init__(self) -> None:
         require_count("max_completion_length", self.max_tokens)
         require_count("top_k", self.top_k, minimum=0)
-        # vLLM raises smaller temperatures to 0.01, and the trainer would then score another distribution.
-        if not (self.temperature == 0 or 0.01 <= self.temperature < float("inf")):
-            raise InputError(f"`temperature` must be 0 (greedy) or at least 0.01, not {self.temperature!r}.")
+        # vLLM refuses larger ones, and raises smaller ones to 0.01, which the trainer would not know.
+        if not (self.temperature == 0 or 0.01 <= self.temperature <= 2):
+            raise InputError(f"`temperature` must be 0 (greedy) or from 0.01 to 2, not {self.temperature!r}.")
         if not 0 < self.top_p <= 1:
             raise InputError(f"`top_p` must be above 0 and at most 1, not {self.top_p!r}.")
 

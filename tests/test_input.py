@@ -65,7 +65,8 @@ def test_parquet_a_dataset_and_a_dataset_name_give_the_same_rows():
         ("a.jsonl", '"just text"', "expected an object"),
         ("a.jsonl", "\n", "has no rows"),
         ("a.json", "[" * 100_000, "nested too deeply"),
-        ("a.csv", "Prompt,answer\nx,y\n", "Did you mean 'Prompt'"),
+        ("a.csv", "Prompts,answer\nx,y\n", "Did you mean 'Prompts'"),
+        ("a.csv", "Prompt,PROMPT\nx,y\n", "no column 'prompt'"),
         ("a.csv", "prompt,answer\nx,1,200\n", "line 2: 3 cells"),
         ("a.csv", 'prompt,answer\n"x,1\ny,2\n', "line 3"),
         ("a.csv", "prompt,prompt\nx,y\n", "more than once"),
@@ -78,6 +79,12 @@ def test_a_bad_file_is_named_with_its_cause(name, content, message):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(InputError, match=message):
         RolloutDataModule(name)
+
+
+def test_a_header_in_another_case_and_spaces_after_commas():
+    Path("a.csv").write_text('Prompt, ANSWER\nx, "1,200"\n')
+    (row,) = rows_of("a.csv")
+    assert (row["prompt"], row["answer"]) == ("x", "1,200")
 
 
 def test_a_missing_file_is_not_looked_for_on_the_hub():

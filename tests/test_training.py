@@ -10,6 +10,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -163,6 +164,12 @@ def test_half_precision_leaves_what_must_be_fp32(transformers_engine, precision)
     assert torch.equal(model.model.rotary_emb.inv_freq, tiny.make_model().model.rotary_emb.inv_freq)
     assert model.dtype == (torch.float32 if precision == "bf16-mixed" else torch.bfloat16)
     assert run.metrics[-1][GAP] < 0.05
+
+
+def test_fp16_loss_scaling_covers_every_microbatch(transformers_engine):
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))
+    run = fit(transformers_engine, data={"max_tokens_per_microbatch": 30}, plugins=plugin, max_steps=1)
+    assert tiny.relative_error(run.gradients[0], plain_gradient(run)) < 0.02
 
 
 def test_clipping_and_a_schedule_apply(transformers_engine):

@@ -26,6 +26,7 @@ ARCHITECTURES = {
     "llama": {},
     "qwen2": {},
     "qwen3": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "mistral": {"sliding_window": 8},
     "gemma2": WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 16},
     "gemma3_text": WINDOWED,

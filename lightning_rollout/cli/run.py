@@ -19,6 +19,12 @@ def fastest_precision(accelerator: str) -> str:
     return "bf16-mixed" if torch.cpu._is_avx512_bf16_supported() else "32-true"
 
 
+@rank_zero_only
+def _set_aside(file: Path) -> None:
+    if file.exists():
+        file.rename(next(path for n in count(1) if not (path := file.with_stem(f"{file.stem}-{n}")).exists()))
+
+
 class MetricsFile(CSVLogger):
     """Writes `metrics.csv` straight into the folder. Lightning would delete an earlier run's, so that is renamed."""
 
@@ -28,9 +34,8 @@ class MetricsFile(CSVLogger):
     @property
     @override
     def experiment(self) -> Any:
-        current = Path(self.log_dir, "metrics.csv")
-        if self._experiment is None and rank_zero_only.rank == 0 and current.exists():
-            current.rename(next(path for n in count(1) if not (path := current.with_stem(f"metrics-{n}")).exists()))
+        if self._experiment is None:
+            _set_aside(Path(self.log_dir, "metrics.csv"))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Experiment logs directory")
             return super().experiment

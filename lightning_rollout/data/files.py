@@ -56,10 +56,8 @@ def _read_json(text: str, path: Path) -> Iterator[Any]:
 def _read_table(text: str, path: Path) -> Iterator[dict[str, str]]:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
     first_line = text.lstrip().partition("\n")[0]
-    default = "\t" if path.suffix.lower() == ".tsv" else ","
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=max(default + ",;\t", key=first_line.count), strict=True
-    )
+    separator = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=first_line.count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
     lines = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         header = [name.strip() for name in next(lines, [])]

@@ -39,19 +39,21 @@ def load_table(
     if not table.rows:
         raise InputError(f"{name} has no rows.")
     columns = table.columns
-    for setting, key in (("prompt_key", prompt_key), ("answer_key", answer_key)):
-        if key is not None and key not in columns:
+    prompts, answers = _find_column(prompt_key, columns), _find_column(answer_key or "answer", columns)
+    for setting, key, found in (("prompt_key", prompt_key, prompts), ("answer_key", answer_key, answers)):
+        if key is not None and found is None:
             raise InputError(
                 f"{name} has no column {key!r}, only {columns}. Set `{setting}`.{did_you_mean(key, columns)}"
             )
+    aliases = {alias: column for alias, column in (("answer", answers), (prompt_key, prompts)) if column is not None}
     blank = dict.fromkeys(columns)
     for index, row in table.rows.items():
-        if not _is_prompt(row.get(prompt_key)):
+        row = table.rows[index] = blank | row | {alias: row.get(column) for alias, column in aliases.items()}
+        if not _is_prompt(row[prompt_key]):
             raise InputError(
                 f"{name}, row {index + 1}: {prompt_key!r} must be text, or a list of messages with a 'role' and a "
-                f"'content', not {row.get(prompt_key)!r:.80}."
+                f"'content', not {row[prompt_key]!r:.80}."
             )
-        table.rows[index] = blank | row | ({"answer": row.get(answer_key)} if answer_key else {})
     return table
 
 
@@ -63,6 +65,12 @@ def hold_out(table: Table, amount: float) -> tuple[Table, Table]:
     held = set(random.Random(0).sample(list(table.rows), count))
     kept = {index: row for index, row in table.rows.items() if index not in held}
     return replace(table, rows=kept), replace(table, rows={index: table.rows[index] for index in sorted(held)})
+
+
+def _find_column(key: str, columns: list[str]) -> str | None:
+    """In another case too, as a spreadsheet's header may have it, unless that is ambiguous."""
+    alike = [key] if key in columns else [column for column in columns if column.casefold() == key.casefold()]
+    return alike[0] if len(alike) == 1 else None
 
 
 def _load_named(name: str, config: str | None, split: str) -> Iterable[Any]:

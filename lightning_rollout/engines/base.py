@@ -198,5 +198,5 @@ def _describe(model: nn.Module, dtype: torch.dtype, max_model_len: int) -> Model
     config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     config._attn_implementation = None
     return ModelSpec(
-        model_class, config, torch.device(device.type, 0 if device.type == "cuda" else None), dtype, max_model_len
+        model_class, config, torch.device("cuda:0") if device.type == "cuda" else device, dtype, max_model_len
     )

@@ -131,7 +131,7 @@ def _capped_scores(softcap: float | None) -> Callable[..., Tensor] | None:
 @cache
 def _compiled_flex() -> Callable[..., Tensor]:
     # Without `fullgraph`, a failed compilation would fall back in silence to a tokens x tokens score matrix.
-    return torch.compile(flex_attention, fullgraph=True)  # type: ignore[return-value]
+    return torch.compile(flex_attention, fullgraph=True)
 
 
 def _tree_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:

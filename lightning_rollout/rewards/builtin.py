@@ -73,7 +73,7 @@ def _best_match(
     return scores
 
 
-BY_NAME: dict[str, Callable[..., Any]] = {
+BY_NAME: dict[str, Any] = {
     "math": math_answer,
     "exact_match": exact_match,
     "similarity": similarity,

@@ -63,8 +63,8 @@ class TrainingLoader(RolloutLoader):
         """Collects all the batches of an optimizer step together, because the loss is a mean over all their tokens."""
         trainer = self.trainer
         while True:
-            progress, accumulation = trainer.fit_loop.epoch_loop.batch_progress, trainer.accumulate_grad_batches
-            place = progress.current.ready
+            progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+            place, accumulation = progress.current.ready, trainer.accumulate_grad_batches
             count = int(min(accumulation - place % accumulation, trainer.num_training_batches - place))
             if count <= 0:
                 return

@@ -4,10 +4,20 @@ from typing import Any
 from unittest import mock
 
 import torch
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from lightning_rollout.errors import EngineError
 from lightning_rollout.weights.staging import WeightReceiver
+
+
+def _repack_for_cpu_kernels(model: Any) -> None:
+    """The CPU kernels read packed weights, and vLLM's reload fails to pack these two kinds again, in silence."""
+    for layer in model.modules():
+        if isinstance(layer, ParallelLMHead) and layer.weight.numel():  # when tied to the embedding
+            layer.quant_method.process_weights_after_loading(layer)
+        elif hasattr(layer, "w13_weight") and isinstance(layer.quant_method, UnquantizedFusedMoEMethod):
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
 class StagingWorkerExtension:
@@ -35,10 +45,7 @@ class StagingWorkerExtension:
                 if unwritten:
                     raise EngineError(f"The trainer's model has no weights for vLLM's {unwritten}.")
             if self.device.type == "cpu":
-                # A head that is tied to the embedding is not reloaded, and would keep its old packed copy.
-                for head in model.modules():
-                    if isinstance(head, ParallelLMHead) and head.weight.numel():
-                        head.quant_method.process_weights_after_loading(head)
+                _repack_for_cpu_kernels(model)
 
     def _rollout_reload(self, model: Any) -> set[str] | None:
         """Returns the names that were written, which `reload_weights` itself would only warn about."""
