@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.workload import WORKED_EXAMPLES, Workload, build_prompts
+from benchmarks.workload import MODEL, WORKED_EXAMPLES, Workload, build_prompts
 from lightning_rollout.data.sources import load_table
 
 # TRL's fastest on 2 CPU cores. On other hardware, give several and the fastest counts.
@@ -63,7 +63,7 @@ def measure(workload: Workload, microbatch: int | None) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K's training split: a hub name or a file")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKED_EXAMPLES), default=list(WORKED_EXAMPLES))
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--trl-microbatch", type=int, nargs="+", choices=[1, 2, 4, 8, 16, 32])

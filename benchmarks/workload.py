@@ -9,6 +9,7 @@ import torch
 
 from lightning_rollout.engines.vllm_engine import CPU_DEFAULTS
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS_PER_STEP = 4
 NUM_GENERATIONS = 8
 MAX_COMPLETION_LENGTH = 128

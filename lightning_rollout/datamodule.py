@@ -1,6 +1,7 @@
 """The DataModule that reads prompts and yields the experiences generated from them."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
@@ -64,7 +65,7 @@ class RolloutDataModule(LightningDataModule):
         elif val is not None:
             self.tables["val"] = load_table(val, "validation", prompt_key, answer_key, dataset_config, val_split)
         else:  # Lightning then sees a DataModule without validation
-            self.val_dataloader = super().val_dataloader  # type: ignore[method-assign]
+            self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
         self.prompts: dict[str, list[Prompt]] = {}
         self.rollouts: Rollouts | None = None  # set by the callback
 

@@ -91,6 +91,11 @@ def test_two_ranks_under_torchrun_give_the_one_process_gradient(script_environme
             assert [ours[name] for name in names] == pytest.approx([expected[name] for name in names], abs=1e-3)
 
 
+def test_the_three_pieces_survive_being_pickled_for_ddp_spawn():
+    run = fit("transformers", strategy="ddp_spawn", devices=2)
+    assert run.trainer.callback_metrics["weights/version"] == 1
+
+
 @pytest.mark.parametrize(
     ("listed", "index", "expected"),
     [(None, 3, "3"), ("4,5,6", 1, "5"), ("3, 1", 1, "1"), ("GPU-aaa,GPU-bbb", 1, "GPU-bbb")],

@@ -39,8 +39,7 @@ class CudaMemory:
             "data": (pointer.value, False),
             "version": 2,
         }
-        with torch.cuda.device(device):
-            self.tensor: Tensor = torch.as_tensor(self)
+        self.tensor: Tensor = torch.as_tensor(self, device=device)
 
     @classmethod
     def allocate(cls, size: int, device: torch.device) -> "CudaMemory":
