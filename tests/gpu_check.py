@@ -131,9 +131,7 @@ def check_sleep_and_sync(device, make_engine):
         f"gap {gap:.3f} (stale weights: {stale:.2f}); sleep frees {min(freed) / MIB:.0f} MiB "
         f"(weights: {weight_bytes / MIB:.0f}); {growth / MIB:+.0f} MiB over 50 syncs"
     )
-    return require(
-        stale > 0.25 and growth < weight_bytes / 2 and (not sleeps or min(freed) > 0.9 * weight_bytes), finding
-    )
+    return require(stale > 0.25 and growth < 32 * MIB and (not sleeps or min(freed) > 0.9 * weight_bytes), finding)
 
 
 def check_gradients(device, kind):

@@ -2,6 +2,7 @@
 
 import asyncio
 import csv
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -293,11 +294,18 @@ def test_validation_between_accumulated_batches_keeps_the_gradient(transformers_
 
 
 @pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])
-def test_the_progress_bar_shows_generation_and_reward(transformers_engine, capsys, bar):
+def test_the_progress_bar_shows_generation_and_reward(transformers_engine, capsys, monkeypatch, bar):
     bars = [bar(console_kwargs={"force_terminal": True, "width": 200}) if bar is RichProgressBar else bar()]
+    generate, delays = transformers_engine.generate, iter([0.3, 1.0])
+
+    async def two_stragglers(*args):
+        await asyncio.sleep(next(delays, 0))
+        return await generate(*args)
+
+    monkeypatch.setattr(transformers_engine, "generate", two_stragglers)
     fit(transformers_engine, callbacks=bars, enable_progress_bar=True)
     shown = "".join(capsys.readouterr())
-    assert "Generating" in shown
+    assert re.search(r"Generating.*1[45]/16", shown)
     assert "reward" in shown
 
 

@@ -21,8 +21,13 @@ def generation_bar(trainer: Trainer, total: int) -> Iterator[Callable[[], object
         yield lambda: None
     elif rich := getattr(bar, "progress", None):
         task = rich.add_task("Generating", total=total)
+
+        def advance() -> None:
+            rich.advance(task)
+            bar.refresh()
+
         try:
-            yield lambda: rich.update(task, advance=1, refresh=False)
+            yield advance
         finally:
             rich.remove_task(task)
     else:

@@ -58,6 +58,9 @@ class CudaMemory:
         _call_driver(device, "cuIpcOpenMemHandle_v2", ctypes.byref(pointer), handle, _LAZY_ENABLE_PEER_ACCESS)
         return cls(pointer, size, device, release="cuIpcCloseMemHandle")
 
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
     def fence(self) -> None:
         """Waits for this process's copies, so that the other one may be told to go ahead."""
         torch.cuda.current_stream(self._device).synchronize()

@@ -8,6 +8,8 @@ from multiprocessing.reduction import recv_handle, send_handle
 import torch
 from torch import Tensor
 
+_SERIAL_ELEMENTS = 32_000  # just below the size at which torch starts threads
+
 
 class SharedMemory:
     def __init__(self, descriptor: int, size: int) -> None:
@@ -26,6 +28,13 @@ class SharedMemory:
     @classmethod
     def open(cls, connection: Connection, size: int, device: torch.device) -> "SharedMemory":
         return cls(recv_handle(connection), size)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """On one thread. Two processes that each spin up every core at once copy ten times more slowly."""
+        for target_part, source_part in zip(
+            target.split(_SERIAL_ELEMENTS), source.split(_SERIAL_ELEMENTS), strict=True
+        ):
+            target_part.copy_(source_part)
 
     def fence(self) -> None:
         """CPU copies are complete when they return."""

@@ -75,8 +75,9 @@ class WeightSender:
                 stop = min(len(flat), start + (len(buffers[0]) - offset) // dtype.itemsize)
                 piece = Piece(name, tensor.shape, dtype, start, stop, offset)
                 pieces.append(piece)
-                offset += _align(piece.view(buffers[sent % BUFFERS]).copy_(flat[start:stop]).nbytes)
-                start = stop
+                staged = piece.view(buffers[sent % BUFFERS])
+                self._memory.copy(staged, flat[start:stop])
+                offset, start = offset + _align(staged.nbytes), stop
                 if stop == len(flat):
                     break
         self._hand_over(pieces, last=True)
@@ -119,7 +120,9 @@ class WeightReceiver:
             for piece in pieces:
                 if piece.start == 0:
                     target = destination(piece.name, piece.shape, piece.dtype)
-                target.detach().view(-1)[piece.start : piece.stop].copy_(piece.view(buffers[turn % BUFFERS]))
+                self._memory.copy(
+                    target.detach().view(-1)[piece.start : piece.stop], piece.view(buffers[turn % BUFFERS])
+                )
                 if piece.stop == target.numel():
                     yield piece.name, target
             self._memory.fence()
