@@ -23,7 +23,9 @@ def test_the_example_trains_and_validates(name, model_folder, transformers_engin
     monkeypatch.setattr(lightning_rollout.callback, "make_engine", lambda _: transformers_engine)
     for file in ("train.jsonl", "test.jsonl"):
         Path(file).write_text(json.dumps([{"question": word, "answer": "1"} for word in tiny.WORDS[:3]]))
-    code = EXAMPLES[name].replace("Qwen/Qwen2.5-0.5B-Instruct", str(model_folder)).replace("max_steps=200", "max_steps=2")
+    code = (
+        EXAMPLES[name].replace("Qwen/Qwen2.5-0.5B-Instruct", str(model_folder)).replace("max_steps=200", "max_steps=2")
+    )
     code = code.replace("max_completion_length=512", "max_completion_length=8")
     code = code.replace('RolloutCallback("math")', 'RolloutCallback("math", max_completion_length=8)')
     names = {}

@@ -124,6 +124,11 @@ def test_prompts_are_measured_after_templating_and_long_ones_are_named(transform
         assert sorted(fit(transformers_engine, data=data, max_steps=1).rows[0]) == [0, 2]
 
 
+def test_a_prompt_too_long_for_a_running_engine_does_not_end_the_run(transformers_engine):
+    with pytest.warns(UserWarning, match="over 248 tokens"):
+        assert fit(transformers_engine, data={"train": [{"prompt": "w1 " * 300}, {"prompt": "w1"}]}).rows == [[1], [1]]
+
+
 def test_the_final_eos_is_in_the_loss_though_it_is_the_padding_token(transformers_engine):
     run = fit(transformers_engine, rollout={"max_completion_length": 60}, max_steps=1)
     stopped = [episode for episode in run.episodes if episode.turns[0].finish_reason == "stop"]

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_rollout import PolicyModule, accumulate_gradients, token_logprobs
 from lightning_rollout.data.packing import Sample
-from lightning_rollout.errors import LogprobGapError
+from lightning_rollout.errors import InputError, LogprobGapError
 from tests import tiny
 from tests.runs import fit, make_module
 
@@ -241,6 +241,21 @@ def test_a_resumed_run_equals_an_unbroken_one(transformers_engine, stop, saved, 
     resumed = run(max_steps=6, ckpt_path=f"step={stop}.ckpt", rollout={"seed": 99})
     assert resumed.rows == [rows for rows, (step, _) in zip(whole.rows, whole.batches, strict=True) if step >= stop]
     torch.testing.assert_close(resumed.module.state_dict(), whole.module.state_dict(), atol=0, rtol=0)
+
+
+def test_checkpoint_format_1_is_what_is_written_and_a_later_one_is_refused(transformers_engine):
+    fit(transformers_engine, rollout={"seed": 7}, max_steps=1).trainer.save_checkpoint("a.ckpt")
+    checkpoint = torch.load("a.ckpt", weights_only=True)
+    assert checkpoint["callbacks"]["RolloutCallback"] == {"format": 1, "seed": 7, "initial_validation": {}}
+    checkpoint["callbacks"]["RolloutCallback"]["format"] = 2
+    torch.save(checkpoint, "a.ckpt")
+    with pytest.raises(InputError, match="format 2"):
+        fit(transformers_engine, ckpt_path="a.ckpt")
+
+
+def test_fast_dev_run(transformers_engine):
+    run = fit(transformers_engine, data={"val": tiny.make_rows(9)}, fast_dev_run=True)
+    assert {"reward", "val/reward"} <= run.trainer.callback_metrics.keys()
 
 
 def test_validation_has_its_own_sampling_and_drives_checkpoints_and_early_stopping(transformers_engine):

@@ -53,7 +53,7 @@ class Engine(ABC):
             raise InputError(f"The engine's `dtype` must be one of {list(_DTYPES)}, not {dtype!r}.")
         require_count("buffer_bytes", buffer_bytes)
         self.sleep_level, self.dtype, self.buffer_bytes = sleep_level, dtype, buffer_bytes
-        self.max_model_len: int | None = None  # set when the engine limits prompt plus completion
+        self._fixed_model_len: int | None = None
         self.version: int | None = None  # of the weights it holds; None when it has none to generate with
         self._process: EngineProcess | None = None
         self._sender: WeightSender | None = None
@@ -70,6 +70,11 @@ class Engine(ABC):
     @property
     def started(self) -> bool:
         return self._process is not None
+
+    @property
+    def max_model_len(self) -> int | None:
+        """The limit on prompt plus completion, if it is already decided."""
+        return self._spec.max_model_len if self.started else self._fixed_model_len
 
     @property
     def process(self) -> EngineProcess:

@@ -47,7 +47,7 @@ class EngineProcess:
         scratch = tempfile.mkdtemp(prefix="rollout-")
         self._log_path = log_path or Path(scratch, "engine.log")
         self._log_path.parent.mkdir(parents=True, exist_ok=True)
-        ours, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         with theirs, self._log_path.open("ab") as log:
             self._log = self._log_path.open(errors="replace")  # stays readable after the scratch folder is gone
             self._log.seek(0, os.SEEK_END)
@@ -61,7 +61,7 @@ class EngineProcess:
                 stderr=log,
                 start_new_session=True,  # Ctrl-C is the trainer's to handle
             )
-        self._connection = Connection(ours.detach())
+        self._connection = Connection(os.dup(self._socket.fileno()))
         self._ids = count()
         self._pending: dict[int, Future[Any]] = {}
         self._outbox: list[Call] = []
@@ -97,9 +97,10 @@ class EngineProcess:
 
     def close(self) -> None:
         self._supervisor.terminate()
+        self._socket.shutdown(socket.SHUT_RDWR)  # frees the reader even if the server has lost its supervisor
         self._reader.join()
-        self._connection.close()
-        self._log.close()
+        for resource in (self._connection, self._socket, self._log):
+            resource.close()
 
     def _enqueue(self, method: str, args: tuple[Any, ...]) -> Future[Any]:
         future: Future[Any] = Future()

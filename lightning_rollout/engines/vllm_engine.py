@@ -7,7 +7,7 @@ import torch
 from typing_extensions import override
 
 from lightning_rollout.engines.base import Engine
-from lightning_rollout.errors import EngineError, InputError
+from lightning_rollout.errors import EngineError, InputError, require_count
 from lightning_rollout.memory import gibibytes
 
 # Other values would give wrong logprobs, or workers that the weights do not reach.
@@ -54,7 +54,9 @@ class VLLMEngine(Engine):
             if arguments.get(name, value) != value:
                 raise InputError(f"vLLM's `{name}` must stay {value!r}, not {arguments[name]!r}.")
         self.engine_args = arguments
-        self.max_model_len = arguments.get("max_model_len")
+        if "max_model_len" in arguments:
+            require_count("max_model_len", arguments["max_model_len"])
+            self._fixed_model_len = arguments["max_model_len"]
 
     @override
     def backend_options(self, device: torch.device, reserved_bytes: int) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class TokenForest:
     def __init__(self, position_ids: Tensor, subtree_ends: Tensor) -> None:
         self.position_ids, self.subtree_ends = position_ids, subtree_ends
         self.windows_used: list[int | None] = []  # one entry for each attention call
-        self._plans: dict[tuple[Any, ...], Any] = {}
+        self._plans: dict[tuple[str, int], Any] = {}
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
@@ -38,28 +38,28 @@ class TokenForest:
         attend = self.attend_flex if query.is_cuda else self.attend_blockwise
         return attend(query, key, value, scale, window or _NO_WINDOW, softcap)
 
+    @torch.autocast("cpu", enabled=False)  # on a CPU, SDPA is faster in fp32 than in bf16
     def attend_blockwise(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float | None
     ) -> Tensor:
-        dtype = compute_dtype(query)
-        visible, masks = self._plan(self._dense_blocks, window, dtype)
+        visible, masks = self._plan(self._dense_blocks, window)
         sizes = [mask.shape[1] for mask in masks]
         # One gather for all blocks, token-major, keeps the backward pass to a single scatter.
         keys, values = (
-            states[0].transpose(0, 1).index_select(0, visible).to(dtype).split(sizes) for states in (key, value)
+            states[0].transpose(0, 1).float().index_select(0, visible).split(sizes) for states in (key, value)
         )
-        queries = query[0].transpose(0, 1).to(dtype).split(BLOCK)
+        queries = query[0].transpose(0, 1).float().split(BLOCK)
         outputs = []
         for *block, mask in zip(queries, keys, values, masks, strict=True):
             q, k, v = (states.transpose(0, 1)[None] for states in block)
             if softcap:
                 k, v = (states.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for states in (k, v))
                 scores = (q @ k.mT * (scale / softcap)).tanh() * softcap + mask
-                output = scores.softmax(dim=-1, dtype=torch.float32).to(dtype) @ v
+                output = scores.softmax(dim=-1) @ v
             else:
                 output = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
             outputs.append(output.transpose(1, 2))
-        return torch.cat(outputs, dim=1)
+        return torch.cat(outputs, dim=1).to(value.dtype)
 
     def attend_flex(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float | None
@@ -72,13 +72,13 @@ class TokenForest:
             output = _compiled_flex()(*padded, _capped_scores(softcap), block_mask, scale, enable_gqa=True)
         return output[:, :, :length].transpose(1, 2).contiguous()
 
-    def _plan(self, build: Callable[..., Any], *arguments: Any) -> Any:
-        key = (build.__name__, *arguments)
+    def _plan(self, build: Callable[[int], Any], window: int) -> Any:
+        key = (build.__name__, window)
         if key not in self._plans:
-            self._plans[key] = build(*arguments)
+            self._plans[key] = build(window)
         return self._plans[key]
 
-    def _dense_blocks(self, window: int, dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+    def _dense_blocks(self, window: int) -> tuple[Tensor, list[Tensor]]:
         sees = _visibility(self.position_ids, self.subtree_ends, window)
         visible, masks = [], []
         for queries in torch.arange(len(self.position_ids), device=self.position_ids.device).split(BLOCK):
@@ -86,7 +86,7 @@ class TokenForest:
             allowed = sees(None, None, queries[:, None], keys)
             used = allowed.any(dim=0)
             visible.append(keys[used])
-            masks.append(torch.where(allowed[:, used], 0.0, -torch.inf).to(dtype))
+            masks.append(torch.where(allowed[:, used], 0.0, -torch.inf))
         return torch.cat(visible), masks
 
     def _block_mask(self, window: int) -> BlockMask:
