@@ -86,7 +86,7 @@ class TokenForest:
             allowed = sees(None, None, queries[:, None], keys)
             used = allowed.any(dim=0)
             visible.append(keys[used])
-            masks.append(torch.where(allowed[:, used], 0.0, -torch.inf))
+            masks.append(torch.where(allowed[:, used], 0.0, -torch.inf).float())
         return torch.cat(visible), masks
 
     def _block_mask(self, window: int) -> BlockMask:
