@@ -18,7 +18,7 @@ from benchmarks.workload import MODEL, WORKED_EXAMPLES, Workload, build_prompts
 from lightning_rollout.data.sources import load_table
 
 # TRL's fastest on 2 CPU cores. On other hardware, give several and the fastest counts.
-TRL_MICROBATCH = {"short": [8], "long": [2]}
+TRL_MICROBATCH = {"short": [16], "long": [4]}
 # lightning-rollout tunes glibc's allocator by itself. TRL gets the same, so that it is no part of the ratio.
 SAME_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
