@@ -1,4 +1,4 @@
-"""Times whole steps of lightning-rollout with colocated vLLM."""
+"""Times whole steps of lightning-rollout."""
 
 import time
 from typing import Any
@@ -23,12 +23,12 @@ def run(workload: shared.Workload, folder: str) -> list[dict[str, float]]:
     model = PolicyModule(
         workload.model, shared.LEARNING_RATE, GRPO(importance_sampling_clip_max=shared.IMPORTANCE_CLIP)
     )
-    data = RolloutDataModule(workload.rows, prompts_per_step=shared.PROMPTS_PER_STEP, shuffle=False)
+    data = RolloutDataModule(workload.rows, prompts_per_step=workload.prompts_per_step, shuffle=False)
     rollout = RolloutCallback(
         shared.checksum_reward,
         num_generations=shared.NUM_GENERATIONS,
-        max_completion_length=shared.MAX_COMPLETION_LENGTH,
-        engine=VLLMEngine(**workload.engine_args),
+        max_completion_length=workload.max_completion_length,
+        engine=VLLMEngine(**workload.engine_args) if workload.engine == "vllm" else workload.engine,
         seed=0,
     )
     log = StepLog()
@@ -40,6 +40,7 @@ def run(workload: shared.Workload, folder: str) -> list[dict[str, float]]:
         gradient_clip_val=1.0,
         logger=False,
         enable_checkpointing=False,
+        enable_progress_bar=False,
         default_root_dir=folder,
     ).fit(model, datamodule=data)
     return log.steps

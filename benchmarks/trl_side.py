@@ -1,4 +1,4 @@
-"""Times whole steps of TRL's GRPOTrainer with colocated vLLM."""
+"""Times whole steps of TRL's GRPOTrainer."""
 
 import time
 from typing import Any
@@ -29,9 +29,9 @@ def run(workload: shared.Workload, microbatch: int, folder: str) -> list[dict[st
         output_dir=folder,
         max_steps=workload.steps,
         per_device_train_batch_size=microbatch,
-        gradient_accumulation_steps=shared.PROMPTS_PER_STEP * shared.NUM_GENERATIONS // microbatch,
+        gradient_accumulation_steps=workload.prompts_per_step * shared.NUM_GENERATIONS // microbatch,
         num_generations=shared.NUM_GENERATIONS,
-        max_completion_length=shared.MAX_COMPLETION_LENGTH,
+        max_completion_length=workload.max_completion_length,
         learning_rate=shared.LEARNING_RATE,
         lr_scheduler_type="constant",
         max_grad_norm=1.0,
@@ -40,7 +40,7 @@ def run(workload: shared.Workload, microbatch: int, folder: str) -> list[dict[st
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
         shuffle_dataset=False,
-        use_vllm=True,
+        use_vllm=workload.engine == "vllm",
         vllm_mode="colocate",
         vllm_importance_sampling_mode="token_truncate",
         vllm_importance_sampling_clip_max=shared.IMPORTANCE_CLIP,

@@ -10,9 +10,7 @@ import torch
 from lightning_rollout.engines.vllm_engine import CPU_DEFAULTS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS_PER_STEP = 4
 NUM_GENERATIONS = 8
-MAX_COMPLETION_LENGTH = 128
 LEARNING_RATE = 1e-6
 IMPORTANCE_CLIP = 3.0
 WORKED_EXAMPLES = {"short": 0, "long": 4}
@@ -23,19 +21,25 @@ class Workload:
     model: str
     rows: list[dict[str, Any]]
     steps: int
+    prompts_per_step: int
+    max_completion_length: int
+    engine: str
+    engine_overrides: dict[str, Any]
 
     @property
     def engine_args(self) -> dict[str, Any]:
-        shared = {"dtype": "bfloat16", "max_model_len": 2048, "max_num_batched_tokens": 4096}
+        shared = {"dtype": "bfloat16", "max_model_len": 2048 + self.max_completion_length}
         if torch.cuda.is_available():
-            return shared
-        return shared | CPU_DEFAULTS
+            sequences = self.prompts_per_step * NUM_GENERATIONS
+            shared |= {"max_num_batched_tokens": 16384, "max_num_seqs": sequences}
+            return shared | self.engine_overrides
+        return shared | {"max_num_batched_tokens": 4096} | CPU_DEFAULTS | self.engine_overrides
 
 
-def build_prompts(problems: list[dict[str, Any]], name: str, steps: int) -> list[dict[str, Any]]:
+def build_prompts(problems: list[dict[str, Any]], name: str, count: int) -> list[dict[str, Any]]:
     """Every prompt gets its own worked examples, so different prompts share only the template's header."""
     shots = WORKED_EXAMPLES[name]
-    drawn = iter(random.Random(0).sample(problems, steps * PROMPTS_PER_STEP * (shots + 1)))
+    drawn = iter(random.Random(0).sample(problems, count * (shots + 1)))
     rows = []
     for problem in drawn:
         messages = []

@@ -12,6 +12,7 @@ from typing import Any
 from vllm import AsyncEngineArgs, SamplingParams, envs
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from lightning_rollout.engines.base import ModelSpec
@@ -56,7 +57,9 @@ class VLLMBackend:
             "enable_prefix_caching": True,
             "disable_log_stats": True,
         }
-        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**defaults | options))
+        # The context picks the batch limits: the default one would run only 128 sequences at once on any GPU.
+        arguments = AsyncEngineArgs(**defaults | options)
+        self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._request_ids = count()
 
     async def listen(self) -> str:

@@ -1,6 +1,5 @@
 """The output head, a chunk of tokens at a time: the logits of a whole micro-batch never exist."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from lightning_rollout.policy.fusion import fused
 from lightning_rollout.policy.truncation import truncate_logits
 from lightning_rollout.records import Sampling
 
-LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
+LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
 
 
 @dataclass(frozen=True)
@@ -46,22 +46,38 @@ def head_logprobs(
     return logprobs, entropy
 
 
-def _chunk_logits(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, sampling: Sampling
-) -> Iterator[tuple[slice, Tensor, Tensor | float]]:
-    """Yields each chunk's rows, its final logits, and their slope with respect to the head's output."""
-    size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(weight))
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        logits = linear(hidden[rows], weight, bias).float()
-        factor = transform.scale / sampling.temperature
-        slope: Tensor | float = factor
-        if transform.softcap:
-            logits = logits.mul_(transform.scale / transform.softcap).tanh_()
-            slope, factor = (1 - logits.square()) * factor, transform.softcap / sampling.temperature
-        if factor != 1:
-            logits.mul_(factor)
-        yield rows, truncate_logits(logits, sampling, keep=targets[rows]), slope
+def _final_logits(raw: Tensor, targets: Tensor, transform: LogitTransform, sampling: Sampling) -> tuple[Tensor, Any]:
+    """The logits that were sampled from, and their slope with respect to the head's output."""
+    logits, factor = raw.float(), transform.scale / sampling.temperature
+    slope: Tensor | float = factor
+    if transform.softcap:
+        logits = logits.mul_(transform.scale / transform.softcap).tanh_()
+        slope, factor = (1 - logits.square()) * factor, transform.softcap / sampling.temperature
+    if factor != 1:
+        logits.mul_(factor)
+    return truncate_logits(logits, sampling, keep=targets), slope
+
+
+def _logprob_and_entropy(raw: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    logprobs = _final_logits(raw, targets, *settings)[0].log_softmax(dim=-1)
+    return logprobs.gather(1, targets)[:, 0], -logprobs.exp().mul_(logprobs).sum(dim=-1)
+
+
+def _raw_gradient(raw: Tensor, targets: Tensor, upstream: Tensor, *settings: Any) -> Tensor:
+    logits, slope = _final_logits(raw, targets, *settings)
+    gradient = logits.softmax(dim=-1)
+    if raw.is_cuda:  # a comparison fuses with its neighbours, where a scatter would not
+        gradient = torch.where(torch.arange(raw.shape[1], device=raw.device) == targets, gradient - 1, gradient)
+    else:
+        gradient.scatter_(1, targets, gradient.gather(1, targets) - 1)
+    return gradient.mul_(-upstream[:, None] * slope).to(raw.dtype)
+
+
+def _chunks(hidden: Tensor, weight: Tensor, sampling: Sampling) -> list[slice]:
+    """Of equal sizes, since a lone last row would be compiled as a case of its own."""
+    logits = LOGITS_PER_CHUNK[hidden.device.type] // (4 if sampling.top_p < 1 else 1)  # sorting takes room
+    count = -(-len(hidden) // max(1, logits // len(weight)))
+    return [slice(len(hidden) * part // count, len(hidden) * (part + 1) // count) for part in range(count)]
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -71,10 +87,9 @@ class _ChunkedHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         chosen, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        for rows, logits, _ in _chunk_logits(hidden, weight, bias, targets, *settings):
-            logprobs = logits.log_softmax(dim=-1)
-            chosen[rows] = logprobs.gather(1, targets[rows])[:, 0]
-            entropy[rows] = -torch.exp(logprobs, out=logits).mul_(logprobs).sum(dim=-1)
+        score = fused(_logprob_and_entropy) if hidden.is_cuda and any(ctx.needs_input_grad) else _logprob_and_entropy
+        for rows in _chunks(hidden, weight, settings[1]):
+            chosen[rows], entropy[rows] = score(linear(hidden[rows], weight, bias), targets[rows], *settings)
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.settings = settings
         ctx.mark_non_differentiable(entropy)
@@ -88,10 +103,9 @@ class _ChunkedHead(torch.autograd.Function):
             torch.zeros_like(tensor, dtype=torch.float32) if needed else None
             for tensor, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
-        for rows, logits, slope in _chunk_logits(hidden, weight, bias, targets, *ctx.settings):
-            grad = logits.softmax(dim=-1)
-            grad.scatter_(1, targets[rows], grad.gather(1, targets[rows]) - 1)
-            grad = grad.mul_(-gradients[0][rows, None] * slope).to(hidden.dtype)
+        differentiate = fused(_raw_gradient) if hidden.is_cuda else _raw_gradient
+        for rows in _chunks(hidden, weight, ctx.settings[1]):
+            grad = differentiate(linear(hidden[rows], weight, bias), targets[rows], gradients[0][rows], *ctx.settings)
             hidden_grad[rows] = grad @ weight
             if weight_grad is not None:
                 weight_grad += grad.T @ hidden[rows]

@@ -1,0 +1,29 @@
+"""Compiles the elementwise work on a GPU, where it would otherwise take longer than the matrix products."""
+
+from collections.abc import Callable
+from functools import cache
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+@cache
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled once for all numbers of tokens. What torch cannot trace runs as it is."""
+    return torch.compile(function, dynamic=True)
+
+
+def fuse_layers(model: nn.Module) -> None:
+    """The decoder layers share one compiled `forward`. Hooks, which shard and gather weights, stay outside it."""
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer) and "forward" not in vars(layer):
+            layer.forward = MethodType(forward, layer)  # a method, so that a copy of the model runs its own layers
+
+
+def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    plain = type(layer).forward
+    training = "token_forest" in kwargs and torch.is_grad_enabled()
+    return (fused(plain) if training else plain)(layer, *args, **kwargs)
