@@ -9,12 +9,17 @@ if TYPE_CHECKING:
     from lightning_rollout.datamodule import RolloutDataModule as RolloutDataModule
     from lightning_rollout.engines import TransformersEngine as TransformersEngine
     from lightning_rollout.engines import VLLMEngine as VLLMEngine
+    from lightning_rollout.export_callback import ExportModel as ExportModel
     from lightning_rollout.module import PolicyModule as PolicyModule
+    from lightning_rollout.policy.logprobs import reference_logprobs as reference_logprobs
     from lightning_rollout.policy.logprobs import token_logprobs as token_logprobs
     from lightning_rollout.training.backward import accumulate_gradients as accumulate_gradients
+    from lightning_rollout.training.saving import save_pretrained as save_pretrained
+    from lightning_rollout.training.sharding import shard_model as shard_model
 
 # Loaded on first use: engine processes and `--help` import this package, and need no Lightning.
 _HOMES = {
+    "ExportModel": "export_callback",
     "GRPO": "algorithms",
     "PolicyModule": "module",
     "RolloutCallback": "callback",
@@ -22,6 +27,9 @@ _HOMES = {
     "TransformersEngine": "engines",
     "VLLMEngine": "engines",
     "accumulate_gradients": "training.backward",
+    "reference_logprobs": "policy.logprobs",
+    "save_pretrained": "training.saving",
+    "shard_model": "training.sharding",
     "token_logprobs": "policy.logprobs",
 }
 __all__ = list(_HOMES)

@@ -18,11 +18,13 @@ from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.records import Group, Prompt, Sampling
 from lightning_rollout.rewards.functions import RewardFunc, make_rewards
 from lightning_rollout.rewards.scorer import Scorer
+from lightning_rollout.training.checkpoints import rewind_to_last_update, save_atomically
 from lightning_rollout.training.colocation import ColocatedEngine
 from lightning_rollout.training.display import generation_bar
 from lightning_rollout.training.loaders import Rollouts
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.reporter import Reporter
+from lightning_rollout.training.strategies import prepare_strategy
 
 FORMAT_VERSION = 1
 
@@ -44,6 +46,8 @@ class RolloutCallback(Callback):
         reward_timeout: Seconds for one call of a reward.
         max_logprob_gap: The mean gap between engine and trainer logprobs that stops the run.
         log_completions_every_n_steps: For loggers that take tables. 0 is never.
+        offload: What leaves the GPU while the engine is awake: "optimizer" for its state, or "all" for the weights too.
+        replay_routing: A mixture of experts trains through the experts that the engine chose.
         seed: For prompt order and sampling. By default torch's, which `seed_everything` sets.
     """
 
@@ -67,6 +71,8 @@ class RolloutCallback(Callback):
         reward_timeout: float | None = 120.0,
         max_logprob_gap: float | None = 0.25,
         log_completions_every_n_steps: int = 10,
+        offload: str | None = None,
+        replay_routing: bool = False,
         seed: int | None = None,
     ) -> None:
         require_count("num_generations", num_generations)
@@ -77,6 +83,8 @@ class RolloutCallback(Callback):
         for name, limit in (("reward_timeout", reward_timeout), ("max_logprob_gap", max_logprob_gap)):
             if limit is not None and not limit > 0:
                 raise InputError(f"`{name}` must be above 0 or None, not {limit!r}.")
+        if offload not in (None, "optimizer", "all"):
+            raise InputError(f"`offload` must be None, 'optimizer' or 'all', not {offload!r}.")
         if temperature == 0:
             raise InputError("`temperature` must be above 0: greedy samples are all alike, and teach nothing.")
         if val_temperature == 0 and val_num_generations > 1:
@@ -85,6 +93,7 @@ class RolloutCallback(Callback):
         self.sampling = Sampling(max_completion_length, temperature, top_p, top_k)
         self.val_sampling = Sampling(val_length, val_temperature, val_top_p, val_top_k)
         self.num_generations, self.val_num_generations, self.seed = num_generations, val_num_generations, seed
+        self.offload, self.replay_routing = offload, replay_routing
         self.engine = engine if isinstance(engine, Engine) else make_engine(engine)
         self._scorer = Scorer(make_rewards(reward_funcs, reward_weights), reward_timeout)
         self._reporter = Reporter(max_logprob_gap, pass_reward, log_completions_every_n_steps)
@@ -104,7 +113,13 @@ class RolloutCallback(Callback):
         for table in data.tables.values():
             for reward in self._scorer.rewards:
                 reward.check(table.columns, table.name)
-        self._trainer, self._policy = trainer, Policy(trainer, pl_module)
+        prepare_strategy(trainer)
+        save_atomically(trainer.strategy)
+        if trainer.world_size % self.engine.team_size:
+            raise InputError(
+                f"`tensor_parallel_size` {self.engine.team_size} must divide the Trainer's {trainer.world_size} ranks."
+            )
+        self._trainer, self._policy = trainer, Policy(trainer, pl_module, self.replay_routing)
         if self.num_generations < 2 and getattr(pl_module, "skip_zero_advantage", False):
             raise InputError("GRPO compares the samples of a prompt, so `num_generations` must be at least 2.")
         completion = max(self.sampling.max_tokens, self.val_sampling.max_tokens)
@@ -116,7 +131,7 @@ class RolloutCallback(Callback):
             replace(sampling, stop_ids=self._policy.codec.stop_ids) for sampling in (self.sampling, self.val_sampling)
         )
         seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
-        self._rollouts = data.rollouts = Rollouts(self._collect, self.sampling, seed)
+        self._rollouts = data.rollouts = Rollouts(self._collect, self.sampling, seed, self.engine.team_size)
         self._collector: Collector | None = None
 
     def _start(self) -> Collector:
@@ -124,11 +139,11 @@ class RolloutCallback(Callback):
         policy = self._policy
         policy.ready()
         self._colocated = self._cleanup.enter_context(
-            closing(ColocatedEngine(self.engine, policy.model, self._trainer))
+            closing(ColocatedEngine(self.engine, policy.model, self._trainer, self.offload))
         )
-        self._colocated.start(self._max_model_len)
+        self._colocated.start(self._max_model_len, self.replay_routing)
         return self._cleanup.enter_context(
-            closing(Collector(self.engine, policy.codec, self._scorer, policy.algorithm))
+            closing(Collector(self.engine, policy.codec, self._scorer, policy.algorithm, self._trainer.global_rank))
         )
 
     def _collect(self, prompts: list[Prompt]) -> list[Group]:
@@ -177,6 +192,10 @@ class RolloutCallback(Callback):
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._cleanup.close()  # Lightning skips `teardown` after an exception
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        rewind_to_last_update(trainer, checkpoint)
 
     @override
     def state_dict(self) -> dict[str, Any]:

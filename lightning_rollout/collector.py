@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from itertools import count
 from typing import Any
@@ -33,8 +33,9 @@ def derive_seed(*key: object) -> int:
 
 
 class Collector:
-    def __init__(self, engine: Engine, codec: Codec, scorer: Scorer, algorithm: Algorithm) -> None:
+    def __init__(self, engine: Engine, codec: Codec, scorer: Scorer, algorithm: Algorithm, engine_index: int) -> None:
         self._engine, self._codec, self._scorer, self._algorithm = engine, codec, scorer, algorithm
+        self._engine_index = engine_index
         self._loop = BackgroundLoop()
         self._generated_at = 0.0
 
@@ -67,7 +68,7 @@ class Collector:
 
         async def generate(prompt_ids: Sequence[int]) -> Completion:
             seed = derive_seed(*order.seed_key, prompt.epoch, prompt.index, sample, next(turns))
-            return await self._engine.generate(prompt_ids, order.sampling, seed)
+            return replace(await self._engine.generate(prompt_ids, order.sampling, seed), engine=self._engine_index)
 
         episode = await single_turn(prompt, generate, self._codec)
         self._generated_at = time.perf_counter()

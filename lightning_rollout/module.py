@@ -5,17 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import SchedulerType, get_scheduler
 from typing_extensions import override
 
 from lightning_rollout.algorithms import GRPO, Algorithm, make_algorithm
 from lightning_rollout.errors import InputError, require_count
-from lightning_rollout.policy.loading import load_model, load_tokenizer
+from lightning_rollout.policy.loading import ModelSource, load_tokenizer
 from lightning_rollout.policy.logprobs import token_logprobs
 from lightning_rollout.records import ExperienceBatch, MicroBatch
 from lightning_rollout.training.backward import accumulate_gradients
+from lightning_rollout.training.lazy_model import LazyModelModule
+from lightning_rollout.training.saving import save_pretrained
+from lightning_rollout.training.sharding import shard_model
 from lightning_rollout.weights.export import unwrap
 
 _SCHEDULES = {
@@ -25,7 +28,7 @@ _SCHEDULES = {
 }
 
 
-class PolicyModule(LightningModule):
+class PolicyModule(LazyModelModule):
     """
     Args:
         model: A hub name, a folder or a loaded model. The weights that train are kept in fp32.
@@ -54,31 +57,21 @@ class PolicyModule(LightningModule):
         gradient_checkpointing: bool = False,
         model_init_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__()
         for name, value in (("learning_rate", learning_rate), ("weight_decay", weight_decay)):
             if not isinstance(value, int | float) or not value >= 0:
                 raise InputError(f"`{name}` must be a number of at least 0, not {value!r}.")
         if not callable(lr_scheduler) and lr_scheduler not in _SCHEDULES:
             raise InputError(f"`lr_scheduler` must be one of {list(_SCHEDULES)} or a function, not {lr_scheduler!r}.")
         require_count("warmup_steps", warmup_steps, minimum=0)
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        algorithm, options = make_algorithm(algorithm), model_init_kwargs or {}
+        source = model if isinstance(model, nn.Module) else os.fspath(model)
+        super().__init__(ModelSource(source, options, peft_config, gradient_checkpointing))
+        self.learning_rate, self.weight_decay, self.algorithm = learning_rate, weight_decay, algorithm
         self.lr_scheduler, self.warmup_steps = lr_scheduler, warmup_steps
-        self.algorithm = make_algorithm(algorithm)
-
-        options = model_init_kwargs or {}
-        self.model: Any = model if isinstance(model, nn.Module) else load_model(os.fspath(model), options)
         if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
-            tokenizer = load_tokenizer(os.fspath(tokenizer or unwrap(self.model).name_or_path), options)
+            own = source if isinstance(source, str) else unwrap(source).name_or_path
+            tokenizer = load_tokenizer(os.fspath(tokenizer or own), options)
         self.tokenizer = tokenizer
-        if gradient_checkpointing:
-            unwrap(self.model).gradient_checkpointing_enable({"use_reentrant": False})
-        if peft_config is not None:
-            from peft import get_peft_model
-
-            self.model = get_peft_model(self.model, peft_config)
-        for parameter in self.model.parameters():
-            if parameter.requires_grad and parameter.dtype.itemsize < 4:
-                parameter.data = parameter.data.float()  # in bf16, a step of 1e-6 rounds to nothing
 
     @property
     def skip_zero_advantage(self) -> bool:
@@ -113,12 +106,27 @@ class PolicyModule(LightningModule):
             scheduler = get_scheduler(_SCHEDULES[self.lr_scheduler], optimizer, self.warmup_steps, steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the model, or its adapter, and the tokenizer, for Transformers or vLLM to load."""
-        if self.global_rank == 0:
-            os.makedirs(folder, exist_ok=True)  # given a file, Transformers only logs that it saved nothing
-            self.model.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
+    @override
+    def configure_model(self) -> None:
+        shard_model(self)
+
+    @override
+    def clip_gradients(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Lightning cannot clip by norm under FSDPStrategy."""
+        limit = gradient_clip_val or self.trainer.gradient_clip_val
+        if limit and gradient_clip_algorithm != "value" and isinstance(self.model, FullyShardedDataParallel):
+            self.model.clip_grad_norm_(limit)
+        else:
+            super().clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def save_pretrained(self, folder: str | os.PathLike[str], merge: bool = True) -> None:
+        """Writes the model and the tokenizer, for Transformers or vLLM to load. Call it on every rank.
+
+        A LoRA adapter is merged in, and also written to `folder/adapter`. Without `merge`, only the adapter is written.
+        """
+        save_pretrained(self, folder, merge)
 
     def _total_steps(self) -> int:
         steps = self.trainer.estimated_stepping_batches

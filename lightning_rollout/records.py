@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +51,8 @@ class Completion:
     logprobs: list[float]  # one per sampled token, under the distribution it was drawn from
     finish_reason: str  # the engine's: "stop" or "length"
     version: int  # optimizer steps behind the weights that sampled it
+    routed_experts: np.ndarray | None = None  # [tokens but the last, depth, k], prompt included, if recorded
+    engine: int = 0  # which of the run's engines sampled it
 
 
 @dataclass(slots=True)
@@ -87,10 +90,12 @@ class MicroBatch:
     source_index: Tensor  # [m] the input token that each sampled token follows
     target_ids: Tensor  # [m]
     sample_index: Tensor  # [m] which completion of this micro-batch, from 0
+    engine_index: Tensor  # [m] which engine sampled it
     sampling_logprobs: Tensor  # [m] fp32, from the engine
     advantages: Tensor  # [m] fp32
     loss_weights: Tensor  # [m] fp32; sums weighted by these add up to the mean over the optimizer step's tokens
     sampling: Sampling
+    routed_experts: Tensor | None = None  # [n, depth, k] for a mixture of experts to follow
     # Left by the first `token_logprobs` call with gradients, for the logprob check and the metrics.
     logprobs: Tensor | None = None  # [m]
     entropy: Tensor | None = None  # [m]

@@ -23,6 +23,7 @@ from lightning_rollout import TransformersEngine, VLLMEngine
 from lightning_rollout.memory import release_cached_memory
 from lightning_rollout.policy import prepare
 from lightning_rollout.records import Sampling
+from lightning_rollout.weights.shards import Shard
 from lightning_rollout.weights.staging import WeightReceiver, WeightSender
 from tests import tiny
 from tests.runs import fit
@@ -77,10 +78,10 @@ def check_transfer(device):
     child.start()
     theirs.close()
     with closing(WeightSender(ours.recv(), device, buffer_bytes)) as sender:
-        sync = seconds(lambda: sender.send((name, one, one.dtype) for name, one in weights.items()), device)
+        sync = seconds(lambda: sender.send(Shard.whole(name, one, one.dtype) for name, one in weights.items()), device)
         # New values, cast on the way and still being computed: a missing fence would send old ones.
         fresh = {name: torch.randn_like(one, dtype=torch.float32) for name, one in weights.items()}
-        sender.send((name, one, torch.bfloat16) for name, one in fresh.items())
+        sender.send(Shard.whole(name, one, torch.bfloat16) for name, one in fresh.items())
         same = ours.recv() == digests({name: one.bfloat16() for name, one in fresh.items()})
         child.join()
     require(same, "the bits differ")
@@ -140,7 +141,7 @@ def check_gradients(device, kind):
     reference, policy = (tiny.make_model(kind).to(device) for _ in range(2))
     reference.eval().set_attn_implementation("eager")
     prepare.train_without_noise(policy)
-    reason = prepare.enable_trees(policy)
+    reason = prepare.enable_trees(policy, device)
     require(reason is None, f"no trees: {reason}")
     samples = tiny.make_samples(longest=200)
     expected = tiny.padded_gradient(reference, samples)

@@ -3,6 +3,7 @@
 import lightning as L
 
 from lightning_rollout import PolicyModule, RolloutCallback, RolloutDataModule
+from lightning_rollout.training.strategies import shards_weights, uses_deepspeed
 from tests import tiny
 
 
@@ -14,7 +15,8 @@ class Recorder(L.Callback):
         self.batches.append((trainer.global_step, batch))
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.gradients.append(tiny.flat_gradient(module.model).clone())
+        if not shards_weights(trainer) and not uses_deepspeed(trainer):
+            self.gradients.append(tiny.flat_gradient(module.model).clone())
 
     def on_train_batch_end(self, trainer, *_):
         self.metrics.append({name: float(value) for name, value in trainer.callback_metrics.items()})

@@ -12,13 +12,14 @@ from lightning_rollout.policy.attention import BLOCK, TokenForest
 from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.records import Sampling
 from tests import tiny
+from tests.tiny import CPU
 
 
 def reference_and_policy(kind="llama", **changes):
     reference, policy = (tiny.make_model(kind, **changes) for _ in range(2))
     reference.eval().set_attn_implementation("eager")
     prepare.train_without_noise(policy)
-    prepare.check_head(policy)
+    prepare.check_head(policy, CPU)
     return reference, policy
 
 
@@ -26,7 +27,7 @@ def reference_and_policy(kind="llama", **changes):
 def test_trees_give_the_padded_gradient(kind, monkeypatch):
     monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 100 * tiny.VOCABULARY)
     reference, policy = reference_and_policy(kind, attention_dropout=0.5)
-    assert prepare.enable_trees(policy) is None
+    assert prepare.enable_trees(policy, CPU) is None
     samples = tiny.make_samples()
     expected = tiny.padded_gradient(reference, samples, temperature=0.7)
     for max_tokens in (1, 300, 4096):
@@ -43,7 +44,7 @@ def test_trees_give_the_padded_gradient(kind, monkeypatch):
 )
 def test_models_that_cannot_take_trees_get_padded_rows(kind, changes):
     reference, policy = reference_and_policy(kind, **changes)
-    assert prepare.enable_trees(policy)
+    assert prepare.enable_trees(policy, CPU)
     assert not uses_trees(policy)
     samples = tiny.make_samples(longest=20)
     assert tiny.relative_error(tiny.packed_gradient(policy, samples), tiny.padded_gradient(reference, samples)) < 1e-4
@@ -53,7 +54,7 @@ def test_models_that_cannot_take_trees_get_padded_rows(kind, changes):
 def test_gradient_checkpointing_recomputes_the_same_trees(reentrant):
     reference, policy = reference_and_policy()
     policy.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    prepare.enable_trees(policy)
+    prepare.enable_trees(policy, CPU)
     calls, samples = [], tiny.make_samples()
     policy.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
     assert tiny.relative_error(tiny.packed_gradient(policy, samples), tiny.padded_gradient(reference, samples)) < 1e-4
@@ -68,14 +69,14 @@ def test_wrapped_models_give_the_padded_gradient(wrapper):
     else:
         reference, policy = (get_peft_model(one, LoraConfig(init_lora_weights=False)) for one in (reference, policy))
         policy.load_state_dict(reference.state_dict())
-    assert prepare.enable_trees(policy) is None
+    assert prepare.enable_trees(policy, CPU) is None
     samples = tiny.make_samples(longest=20)
     assert tiny.relative_error(tiny.packed_gradient(policy, samples), tiny.padded_gradient(reference, samples)) < 1e-4
 
 
 def test_a_model_with_trees_still_generates_as_before():
     reference, policy = reference_and_policy("mistral")
-    prepare.enable_trees(policy)
+    prepare.enable_trees(policy, CPU)
     ids = torch.randint(2, tiny.VOCABULARY, (2, 12))
     arguments = {"attention_mask": torch.tensor([[0] * 4 + [1] * 8, [1] * 12]), "max_new_tokens": 8, "pad_token_id": 1}
     assert torch.equal(policy.generate(ids, **arguments), reference.generate(ids, **arguments))
@@ -85,12 +86,12 @@ def test_a_head_that_is_not_understood_is_refused():
     model = tiny.make_model()
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 2)
     with pytest.raises(InputError, match="changes its logits"):
-        prepare.check_head(model)
+        prepare.check_head(model, CPU)
 
 
 def test_under_autocast_logprobs_are_fp32_and_a_no_grad_pass_costs_no_gradient():
     _, policy = reference_and_policy()
-    prepare.enable_trees(policy)
+    prepare.enable_trees(policy, CPU)
     (microbatch,) = pack(tiny.make_samples(), Sampling(1), 1.0, 4096)
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         with torch.no_grad():
@@ -104,7 +105,7 @@ def test_under_autocast_logprobs_are_fp32_and_a_no_grad_pass_costs_no_gradient()
 
 def test_filler_adds_no_gradient():
     _, policy = reference_and_policy()
-    prepare.enable_trees(policy)
+    prepare.enable_trees(policy, CPU)
     microbatch = filler(Sampling(1))
     GRPO().loss(token_logprobs(policy, microbatch), microbatch).backward()
     assert not tiny.flat_gradient(policy).any()

@@ -104,7 +104,7 @@ def test_the_engine_sees_its_ranks_gpu_and_no_launcher(listed, index, expected):
     launcher = "RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT TORCHELASTIC_USE_AGENT_STORE SLURM_PROCID"
     dropped = dict.fromkeys([*launcher.split(), "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"], "1")
     trainer = dropped | {"HF_HOME": "kept"} | ({"CUDA_VISIBLE_DEVICES": listed} if listed else {})
-    environment = engine_environment(trainer, torch.device("cuda", index))
+    environment = engine_environment(trainer, [torch.device("cuda", index)])
     assert environment.keys() == {"HF_HOME", "CUDA_VISIBLE_DEVICES", "PYTHONPATH"}
     assert environment["CUDA_VISIBLE_DEVICES"] == expected
 

@@ -10,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
-from lightning_rollout.weights.export import export_weights
+from lightning_rollout.weights.export import Export
+from lightning_rollout.weights.shards import Shard
 from lightning_rollout.weights.staging import WeightReceiver, WeightSender
 from tests import tiny
+from tests.tiny import CPU
 
-CPU = torch.device("cpu")
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8])
 SHAPES = st.lists(st.integers(0, 24), max_size=3)
 
@@ -33,7 +34,7 @@ def transfer(syncs, buffer_bytes, pause=0.0):
         receiver.accept()
         received = pool.submit(receive)
         for weights in syncs:
-            sender.send(weights)
+            sender.send(Shard.whole(*weight) for weight in weights)
         return received.result()
 
 
@@ -75,7 +76,7 @@ def test_fifty_syncs_open_and_map_nothing_new(engine):
 
 
 def exported(model):
-    return {name: tensor.clone() for name, tensor, _ in export_weights(model, torch.float32)}
+    return {shard.name: shard.values.clone() for shard in Export(model, CPU).weights(torch.float32)}
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -91,14 +92,14 @@ def test_the_lora_base_is_bit_identical_after_1000_exports():
     model = get_peft_model(tiny.make_model().bfloat16(), LoraConfig(init_lora_weights=False))
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     for _ in range(1000):
-        list(export_weights(model, torch.bfloat16))
+        list(Export(model, CPU).weights(torch.bfloat16))
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
 def test_persistent_buffers_are_exported_in_their_own_type():
     model = tiny.make_model()
     model.register_buffer("router_bias", torch.ones(3))
-    dtypes = {name: dtype for name, _, dtype in export_weights(model, torch.bfloat16)}
+    dtypes = {shard.name: shard.dtype for shard in Export(model, CPU).weights(torch.bfloat16)}
     assert dtypes.pop("router_bias") == torch.float32
     assert set(dtypes.values()) == {torch.bfloat16}
     assert not any("inv_freq" in name for name in dtypes)

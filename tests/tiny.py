@@ -12,6 +12,7 @@ from lightning_rollout import GRPO, token_logprobs
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.records import Completion, Sampling
 
+CPU = torch.device("cpu")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # for engines: vLLM is built for one or the other
 BOS, EOS = 0, 1
 SPECIAL = ["<s>", "</s>", "<unk>", "<user>", "<assistant>", "<system>"]

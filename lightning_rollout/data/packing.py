@@ -85,8 +85,17 @@ def _build(paths: list[_Path], sampling: Sampling, loss_weight: float) -> MicroB
         source_index=torch.from_numpy(np.concatenate(sources)),
         target_ids=torch.from_numpy(np.concatenate([completion.token_ids for completion in completions])),
         sample_index=sample_index,
+        engine_index=torch.tensor([completion.engine for completion in completions])[sample_index],
         sampling_logprobs=torch.from_numpy(np.concatenate([completion.logprobs for completion in completions])).float(),
         advantages=torch.tensor([path.sample.advantage for path in paths], dtype=torch.float32)[sample_index],
         loss_weights=torch.full(sample_index.shape, loss_weight, dtype=torch.float32),
         sampling=sampling,
+        routed_experts=_routing(paths),
     )
+
+
+def _routing(paths: list[_Path]) -> torch.Tensor | None:
+    """A shared token follows the first completion that has it."""
+    recorded = [(path.sample.completion.routed_experts, path.shared) for path in paths]
+    added = [experts[shared:] for experts, shared in recorded if experts is not None]
+    return torch.from_numpy(np.concatenate(added, dtype=np.int16)) if len(added) == len(paths) else None

@@ -1,11 +1,11 @@
 """What every engine shares: its life cycle, the sleep/wake state machine and the weight sync."""
 
-import copy
 import os
+import socket
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,31 +13,28 @@ import torch
 from torch import nn
 
 from lightning_rollout.engines.process import EngineProcess, engine_environment
+from lightning_rollout.engines.spec import ModelSpec
 from lightning_rollout.errors import EngineError, InputError, require_count
 from lightning_rollout.memory import free_bytes, gibibytes
+from lightning_rollout.ranks import Ranks
 from lightning_rollout.records import Completion, Sampling
-from lightning_rollout.weights.export import export_weights, unwrap
+from lightning_rollout.weights.architecture import architecture
+from lightning_rollout.weights.export import Adapter, Export
+from lightning_rollout.weights.shards import Shard
 from lightning_rollout.weights.staging import BUFFERS, WeightSender
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-@dataclass(frozen=True)
-class ModelSpec:
-    """All that a backend knows of the model. It starts without weights, and the first sync writes them."""
-
-    model_class: Any
-    config: Any
-    device: torch.device  # as the engine's process numbers it
-    dtype: torch.dtype
-    max_model_len: int
-
-
 class Engine(ABC):
     """One step is `wake_weights`, `load_weights`, `wake_kv_cache`, `generate` many times, and `sleep`.
 
+    An engine that spans several devices belongs to the team of ranks on them. Each feeds the worker on its own device
+    and makes every call but `generate`. The first one owns the engine's process.
+
     Args:
         sleep_level: 2 drops the weights and the KV cache. 1 keeps the weights in host memory.
+            By default it is 1 while the engine serves a LoRA adapter, whose base is then sent only once.
         dtype: "bfloat16", "float16" or "float32". By default the Trainer's precision decides.
         buffer_bytes: The size of each of the two staging buffers.
     """
@@ -45,31 +42,40 @@ class Engine(ABC):
     name: ClassVar[str]
     backend: ClassVar[str]  # imported only in the engine's process
     memory_setting: ClassVar[str]
+    team_size = 1
 
-    def __init__(self, *, sleep_level: int = 2, dtype: str | None = None, buffer_bytes: int = 128 << 20) -> None:
-        if sleep_level not in (1, 2):
+    def __init__(
+        self, *, sleep_level: int | None = None, dtype: str | None = None, buffer_bytes: int = 128 << 20
+    ) -> None:
+        if sleep_level not in (None, 1, 2):
             raise InputError(f"`sleep_level` must be 1 or 2, not {sleep_level!r}.")
         if dtype is not None and dtype not in _DTYPES:
             raise InputError(f"The engine's `dtype` must be one of {list(_DTYPES)}, not {dtype!r}.")
         require_count("buffer_bytes", buffer_bytes)
         self.sleep_level, self.dtype, self.buffer_bytes = sleep_level, dtype, buffer_bytes
         self._fixed_model_len: int | None = None
-        self.version: int | None = None  # of the weights it holds; None when it has none to generate with
         self._process: EngineProcess | None = None
         self._sender: WeightSender | None = None
-        self._asleep: set[str] = set()
         self._freed_bytes = self._free_before_wake = 0
+        self._reset()
+
+    def _reset(self) -> None:
+        self.version: int | None = None  # of the weights it holds; None when it has none to generate with
+        self._asleep: set[str] = set()
+        self._adapter: Adapter | None = None  # that the backend can serve
+        self._base_of: weakref.ref[nn.Module] | None = None  # the model whose frozen base it holds
+        self._team = Ranks()
 
     @abstractmethod
-    def backend_options(self, device: torch.device, reserved_bytes: int) -> dict[str, Any]:
+    def backend_options(self, device: torch.device, free_bytes: int, reserved_bytes: int) -> dict[str, Any]:
         """The backend's arguments, given that `reserved_bytes` of the memory now free must stay free."""
 
-    def environment(self, device: torch.device) -> dict[str, str]:
-        return engine_environment(os.environ, device)
+    def environment(self, devices: Sequence[torch.device]) -> dict[str, str]:
+        return engine_environment(os.environ, devices)
 
     @property
     def started(self) -> bool:
-        return self._process is not None
+        return self._sender is not None
 
     @property
     def max_model_len(self) -> int | None:
@@ -79,7 +85,7 @@ class Engine(ABC):
     @property
     def process(self) -> EngineProcess:
         if self._process is None:
-            raise EngineError("The engine has not been started, or has been closed.")
+            raise EngineError("The engine has not been started, has been closed, or belongs to another rank.")
         return self._process
 
     def start(
@@ -89,37 +95,57 @@ class Engine(ABC):
         dtype: torch.dtype = torch.float32,
         reserved_bytes: int = 0,
         log_path: Path | None = None,
+        *,
+        device: torch.device | None = None,
+        record_routing: bool = False,
     ) -> None:
-        """Starts on the device that `model` is on. `dtype` applies unless the constructor was given one."""
+        """Starts on `device`, or where `model` is. `dtype` applies unless the constructor was given one."""
         if self.started:
             raise EngineError("The engine is already running.")
-        self._device = next(model.parameters()).device
-        self._spec = _describe(model, _DTYPES[self.dtype] if self.dtype else dtype, self.max_model_len or max_model_len)
-        weight_bytes = sum(parameter.numel() for parameter in model.parameters()) * self._spec.dtype.itemsize
+        self._device, self._team = device or next(model.parameters()).device, Ranks.in_teams(self.team_size)
+        dtype, export = _DTYPES[self.dtype] if self.dtype else dtype, Export(model, self._device)
+        own_device = torch.device("cuda:0") if self._device.type == "cuda" else self._device
+        (model_class, config), max_model_len = architecture(model, dtype), self.max_model_len or max_model_len
+        self._spec = ModelSpec(model_class, config, own_device, dtype, max_model_len, export.adapter, record_routing)
+        weight_bytes = sum(shard.shape.numel() for shard in export.weights(dtype, merged=False)) * dtype.itemsize
         buffer_bytes = min(self.buffer_bytes, weight_bytes)
-        options = self.backend_options(self._device, reserved_bytes + BUFFERS * buffer_bytes)
-        self._process = EngineProcess(self.environment(self._device), log_path)
+        member = (socket.gethostname(), self._device, free_bytes(self._device), reserved_bytes + BUFFERS * buffer_bytes)
+        hosts, devices, free, reserved = zip(*self._team.gather(member), strict=True)
+        if len(set(hosts)) > 1:
+            raise InputError(f"`tensor_parallel_size` {self.team_size} must divide the number of ranks on a machine.")
+        options = self.backend_options(self._device, min(free), max(reserved))
         with self._closing_on_error():
-            self._process.call("start", self.backend, self._spec, options)
-            self._sender = WeightSender(self._process.call("listen"), self._device, buffer_bytes)
-            self._process.call("accept")
+            if self._team.rank == 0:
+                self._process = EngineProcess(self.environment(devices), log_path)
+            self._call("start", self.backend, self._spec, options)
+            self._sender = WeightSender(self._call("listen")[self._team.rank], self._device, buffer_bytes)
+            self._call("accept")
+            self._adapter = export.adapter if export.adapter and self._call("serves_adapter") else None
 
     def load_weights(self, model: nn.Module, version: int) -> None:
-        """Writes every weight, and forgets the prefixes that were cached under the old ones."""
-        self.process.wait_until_idle()
+        """Writes the weights, and forgets the prefixes that were cached under the old ones."""
+        self._wait_until_idle()
         if "weights" in self._asleep:
             raise EngineError("The engine is asleep: call `wake_weights` before `load_weights`.")
-        assert self._sender is not None
-        self.version = None
+        self.version, dtype = None, self._spec.dtype
         with self._closing_on_error():
-            loaded = self.process.submit("load_weights")
-            try:
-                self._sender.send(export_weights(model, self._spec.dtype))
-            except (EOFError, ConnectionError):
-                loaded.result()  # the engine hung up, and knows why
-                raise
-            loaded.result()
-        self.version = version
+            export = Export(model, self._device)
+            served = self._adapter is not None and export.adapter == self._adapter
+            loads = {}
+            if not (served and self._base_of and self._base_of() is model):
+                loads["load_weights"] = export.weights(dtype, merged=not served)
+            if served:
+                loads["load_adapter"] = export.adapter_weights(dtype)
+            with self._team.together():
+                # A failure waits until the end, because the other ranks need this one's shards for every load.
+                failures = [self._send(method, shards, export.layout.group) for method, shards in loads.items()]
+                for failure in filter(None, failures):
+                    raise failure
+        self.version, self._base_of = version, weakref.ref(model) if served else None
+
+    def forget_base(self) -> None:
+        """The next `load_weights` sends an adapter's frozen base again."""
+        self._base_of = None
 
     async def generate(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int) -> Completion:
         process, version = self.process, self.version
@@ -132,24 +158,25 @@ class Engine(ABC):
                 f"A prompt of {len(prompt_ids)} tokens and {sampling.max_tokens} new ones cannot run: the engine "
                 f"needs at least one prompt token, and holds {self._spec.max_model_len} in all."
             )
-        token_ids, logprobs, finish_reason = await process.call_async("generate", prompt_ids, sampling, seed)
-        return Completion(prompt_ids, token_ids, logprobs, finish_reason, version)
+        token_ids, logprobs, finish_reason, experts = await process.call_async("generate", prompt_ids, sampling, seed)
+        return Completion(prompt_ids, token_ids, logprobs, finish_reason, version, experts)
 
     def sleep(self) -> None:
         if "weights" in self._asleep:
             return
         if self._asleep:
             self.wake_kv_cache()  # vLLM cannot fall asleep when half awake
-        self.process.wait_until_idle()
-        before = free_bytes(self._device)
-        self.process.call("sleep", self.sleep_level)
+        self._wait_until_idle()
+        before, level = free_bytes(self._device), self.sleep_level or (1 if self._base_of else 2)
+        self._call("sleep", level)
         self._freed_bytes = max(0, free_bytes(self._device) - before)
         self._asleep = {"weights", "kv_cache"}
-        if self.sleep_level == 2:
-            self.version = None
+        if level == 2:
+            self.version = self._base_of = None
 
     def wake_weights(self) -> None:
-        self._free_before_wake = free_bytes(self._device)
+        if self._asleep:  # also waits until the whole team has made room
+            self._free_before_wake = min(self._team.gather(free_bytes(self._device)))
         self._wake("weights")
 
     def wake_kv_cache(self) -> None:
@@ -159,23 +186,43 @@ class Engine(ABC):
 
     def close(self) -> None:
         process, sender = self._process, self._sender
-        self._process, self._sender, self.version, self._asleep = None, None, None, set()
+        self._process = self._sender = None
+        self._reset()
         if process:
             process.close()
         if sender:  # second, because CUDA memory must outlive the process that maps it
             sender.close()
 
+    def _call(self, method: str, *args: Any) -> Any:
+        """The whole team gets the result, or the error."""
+        with self._team.together():
+            result = self.process.call(method, *args) if self._team.rank == 0 else None
+        return self._team.gather(result)[0]
+
+    def _wait_until_idle(self) -> None:
+        if self._team.rank == 0:
+            self.process.wait_until_idle()
+
+    def _send(self, method: str, shards: Iterable[Shard], group: Any) -> BaseException | None:
+        assert self._sender is not None
+        loaded, failure = self._process.submit(method) if self._process else None, None
+        try:
+            self._sender.send(shards, group)
+        except (EOFError, ConnectionError):
+            failure = EngineError("The engine stopped reading weights.")
+        return (loaded and loaded.exception()) or failure  # the engine knows why it hung up
+
     def _wake(self, part: str) -> None:
         if part not in self._asleep:
             return
         try:
-            self.process.call("wake", part)
+            self._call("wake", part)
         except EngineError as error:
             if "out of memory" not in str(error).lower():
                 raise
             raise EngineError(
                 f"The engine needs {gibibytes(self._freed_bytes)} to wake, and {gibibytes(self._free_before_wake)} "
-                f"were free on {self._device}. {self.memory_setting}"
+                f"were free on {self._device}. {self.memory_setting} The callback's `offload` also makes room."
             ) from error
         self._asleep.remove(part)
 
@@ -187,21 +234,3 @@ class Engine(ABC):
         except BaseException:
             self.close()
             raise
-
-
-def _describe(model: nn.Module, dtype: torch.dtype, max_model_len: int) -> ModelSpec:
-    model = unwrap(model)
-    device = next(model.parameters()).device
-    # The innermost class that Transformers knows how to build: a subclass may live in the user's script.
-    model_class = next(
-        cls for cls in type(model).__mro__ if cls.__module__.startswith(("transformers.", "transformers_modules."))
-    )
-    config: Any = copy.deepcopy(model.config)
-    config.architectures = [model_class.__name__]
-    config.dtype = dtype
-    # Believing a config that says "tied" of a head that is not, vLLM would skip the head's weights.
-    config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    config._attn_implementation = None
-    return ModelSpec(
-        model_class, config, torch.device("cuda:0") if device.type == "cuda" else device, dtype, max_model_len
-    )

@@ -1,17 +1,19 @@
 """Batched sampling from a Transformers model, with each distinct prompt prefilled once."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from lightning_rollout.engines.spec import Result
+from lightning_rollout.policy import routing
 from lightning_rollout.policy.truncation import truncate_logits
 from lightning_rollout.records import Sampling
-
-Result = tuple[list[int], list[float], str]  # token ids, their logprobs, finish reason
 
 
 @dataclass(eq=False)
@@ -21,9 +23,14 @@ class Request:
     seed: int
 
 
-@torch.inference_mode()
-def decode(model: Any, requests: list[Request]) -> Iterator[list[tuple[Request, Result]]]:
+def decode(model: Any, requests: list[Request], record_routing: bool) -> Iterator[list[tuple[Request, Result]]]:
     """Yields the requests that finished at each step. All must have the same `sampling`."""
+    with ExitStack() as hooks:
+        yield from _decode(model, requests, hooks.enter_context(routing.recording(model)) if record_routing else {})
+
+
+@torch.inference_mode()
+def _decode(model: Any, requests: list[Request], choices: dict[int, Tensor]) -> Iterator[list[tuple[Request, Result]]]:
     sampling, device = requests[0].sampling, model.device
     prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt_ids for request in requests))}
     inputs = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, padding_side="left").to(device)
@@ -37,6 +44,10 @@ def decode(model: Any, requests: list[Request]) -> Iterator[list[tuple[Request, 
     draws = torch.stack([torch.rand(sampling.max_tokens, generator=own, dtype=torch.float64) for own in generators])
     draws = draws.to(device)
     running: list[tuple[Request, list[int], list[float]]] = [(request, [], []) for request in requests]
+    routed: dict[Request, list[np.ndarray]] = {request: [] for request in requests}
+    if choices:
+        by_prompt = routing.stacked(choices).unflatten(0, inputs.shape).cpu().numpy()
+        routed = {one: [by_prompt[prompts[one.prompt_ids], -len(one.prompt_ids) :]] for one in requests}
     for step in range(sampling.max_tokens):
         tokens, logprobs = _sample(logits, sampling, draws[:, step, None].contiguous())
         finished, kept = [], []
@@ -46,7 +57,8 @@ def decode(model: Any, requests: list[Request]) -> Iterator[list[tuple[Request, 
             token_logprobs.append(logprob)
             if token in sampling.stop_ids or len(token_ids) == sampling.max_tokens:
                 reason = "stop" if token in sampling.stop_ids else "length"
-                finished.append((request, (token_ids, token_logprobs, reason)))
+                experts = np.concatenate(routed[request]) if choices else None
+                finished.append((request, (token_ids, token_logprobs, reason, experts)))
             else:
                 kept.append(row)
         yield finished
@@ -58,6 +70,9 @@ def decode(model: Any, requests: list[Request]) -> Iterator[list[tuple[Request, 
             cache.reorder_cache(rows)
         mask = torch.cat([mask, torch.ones_like(tokens)], dim=1)
         logits = _forward(model, tokens, mask, cache).logits[:, -1]
+        if choices:
+            for (request, *_), chosen in zip(running, routing.stacked(choices).cpu().numpy(), strict=True):
+                routed[request].append(chosen[None])
 
 
 def _forward(model: Any, input_ids: Tensor, mask: Tensor, cache: Any) -> Any:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from itertools import count
 from multiprocessing.connection import Connection
@@ -31,13 +31,11 @@ _LOG_TAIL_LINES = 30
 Call = tuple[int, str, tuple[Any, ...]]
 
 
-def engine_environment(trainer_environment: Mapping[str, str], device: torch.device) -> dict[str, str]:
-    """The engine sees one GPU, the trainer's, or none."""
+def engine_environment(trainer_environment: Mapping[str, str], devices: Sequence[torch.device]) -> dict[str, str]:
+    """The engine sees only the GPUs of its own ranks, in their order."""
     environment = {name: value for name, value in trainer_environment.items() if not name.startswith(_TRAINER_ONLY)}
-    visible = ""
-    if device.type == "cuda":
-        listed = environment.get("CUDA_VISIBLE_DEVICES")
-        visible = listed.split(",")[device.index].strip() if listed else str(device.index)
+    listed, indices = environment.get("CUDA_VISIBLE_DEVICES"), [one.index for one in devices if one.type == "cuda"]
+    visible = ",".join(listed.split(",")[index].strip() if listed else str(index) for index in indices)
     search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     return environment | {"CUDA_VISIBLE_DEVICES": visible, "PYTHONPATH": search_path}
 
@@ -107,7 +105,8 @@ class EngineProcess:
         future.set_running_or_notify_cancel()  # the engine answers even if the caller gives up
         with self._state_lock:
             if self._death:
-                raise self._death
+                future.set_exception(self._death)
+                return future
             call_id = next(self._ids)
             self._pending[call_id] = future
             self._outbox.append((call_id, method, args))

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
-from lightning_rollout.engines.base import ModelSpec
-from lightning_rollout.engines.decoding import Request, Result, decode
+from lightning_rollout.engines.decoding import Request, decode
+from lightning_rollout.engines.spec import ModelSpec, Result
 from lightning_rollout.errors import EngineError
 from lightning_rollout.memory import cache_host_allocations, release_cached_memory
 from lightning_rollout.records import Sampling
-from lightning_rollout.weights.export import export_weights
+from lightning_rollout.weights.export import Export
 from lightning_rollout.weights.staging import WeightReceiver
 
 
@@ -28,17 +28,22 @@ class TransformersBackend:
             self._model = spec.model_class._from_config(spec.config, dtype=spec.dtype, attn_implementation=attention)
         self._model.tie_weights()
         self._model.eval().requires_grad_(False)
-        self._weights = {name: tensor for name, tensor, _ in export_weights(self._model, spec.dtype)}
+        self._weights = Export(self._model, spec.device).tensors
+        self._record_routing = spec.record_routing
         self._offloaded: dict[str, Tensor] = {}
         self._waiting: dict[Request, asyncio.Future[Result]] = {}
         self._decoder: asyncio.Task[None] | None = None
 
-    async def listen(self) -> str:
+    async def listen(self) -> list[str]:
         self._receiver = WeightReceiver(self._device)
-        return self._receiver.address
+        return [self._receiver.address]
 
     async def accept(self) -> None:
         self._receiver.accept()
+
+    async def serves_adapter(self) -> bool:
+        """A merged adapter costs nothing while decoding."""
+        return False
 
     async def load_weights(self) -> None:
         with self._receiver.hanging_up_on_error():
@@ -78,7 +83,7 @@ class TransformersBackend:
         while self._waiting:
             batch = {request: self._waiting.pop(request) for request in self._next_batch()}
             try:
-                for finished in decode(self._model, list(batch)):
+                for finished in decode(self._model, list(batch), self._record_routing):
                     for request, result in finished:
                         batch.pop(request).set_result(result)
                     await asyncio.sleep(0)  # lets results leave, so that they are scored while decoding goes on

@@ -26,5 +26,5 @@ class TransformersEngine(Engine):
         self.max_batch_tokens = max_batch_tokens
 
     @override
-    def backend_options(self, device: torch.device, reserved_bytes: int) -> dict[str, Any]:
+    def backend_options(self, device: torch.device, free_bytes: int, reserved_bytes: int) -> dict[str, Any]:
         return {"max_batch_tokens": self.max_batch_tokens}

@@ -7,17 +7,23 @@ import socket
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from vllm import AsyncEngineArgs, SamplingParams, envs
+from vllm.config.lora import MaxLoRARanks
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader.utils import get_model_architecture
+from vllm.model_executor.models.interfaces import supports_lora
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from lightning_rollout.engines.base import ModelSpec
+from lightning_rollout.engines.spec import ModelSpec, Result
 from lightning_rollout.errors import EngineError, InputError, did_you_mean
 from lightning_rollout.records import Sampling
+from lightning_rollout.weights.export import Adapter
+from lightning_rollout.weights.vllm_adapter import ADAPTER_ID
 
 
 def _claim_cache_folder() -> Path:
@@ -32,6 +38,15 @@ def _claim_cache_folder() -> Path:
         except BlockingIOError:
             os.close(lock)
     return folder
+
+
+def _adapter_arguments(adapter: Adapter, arguments: dict[str, Any]) -> dict[str, Any]:
+    """None, where vLLM cannot serve this adapter beside this model."""
+    ranks = [rank for rank in get_args(MaxLoRARanks) if rank >= max(8, adapter.rank)]
+    if not ranks or not supports_lora(get_model_architecture(AsyncEngineArgs(**arguments).create_model_config())[0]):
+        return {}
+    targets = sorted({name.rpartition(".")[2] for name in adapter.layers})
+    return {"enable_lora": True, "max_lora_rank": min(ranks), "lora_target_modules": targets}
 
 
 class VLLMBackend:
@@ -56,21 +71,39 @@ class VLLMBackend:
             "max_model_len": spec.max_model_len,
             "enable_prefix_caching": True,
             "disable_log_stats": True,
+            "enable_return_routed_experts": spec.record_routing,
         }
+        if spec.adapter and options.get("enable_lora", True):
+            defaults |= _adapter_arguments(spec.adapter, defaults | options)
         # The context picks the batch limits: the default one would run only 128 sequences at once on any GPU.
         arguments = AsyncEngineArgs(**defaults | options)
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._request_ids = count()
+        self._adapter = spec.adapter if arguments.enable_lora else None
+        self._adapter_request: LoRARequest | None = None
 
-    async def listen(self) -> str:
-        (address,) = await self._llm.collective_rpc("rollout_listen")
-        return str(address)
+    async def listen(self) -> list[str]:
+        """An address for each worker, in the order of their devices."""
+        return list(await self._llm.collective_rpc("rollout_listen"))
 
     async def accept(self) -> None:
         await self._llm.collective_rpc("rollout_accept")
 
+    async def serves_adapter(self) -> bool:
+        if self._adapter is None:
+            return False
+        return all(await self._llm.collective_rpc("rollout_can_serve", args=(list(self._adapter.layers),)))
+
     async def load_weights(self) -> None:
-        await self._llm.collective_rpc("rollout_load_weights")
+        await self._load("rollout_load_weights", None)
+
+    async def load_adapter(self) -> None:
+        # The workers already hold this id, so the path is never read.
+        await self._load("rollout_load_adapter", LoRARequest("policy", ADAPTER_ID, os.devnull))
+
+    async def _load(self, method: str, adapter_request: LoRARequest | None) -> None:
+        await self._llm.collective_rpc(method)
+        self._adapter_request = adapter_request
         if not await self._llm.reset_prefix_cache(reset_running_requests=True):
             raise EngineError("vLLM kept prefixes that were cached under the old weights.")
 
@@ -80,9 +113,7 @@ class VLLMBackend:
     async def wake(self, part: str) -> None:
         await self._llm.wake_up([part])
 
-    async def generate(
-        self, prompt_ids: Sequence[int], sampling: Sampling, seed: int
-    ) -> tuple[list[int], list[float], str]:
+    async def generate(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int) -> Result:
         parameters = SamplingParams(
             max_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
@@ -96,9 +127,11 @@ class VLLMBackend:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        request = self._llm.generate({"prompt_token_ids": list(prompt_ids)}, parameters, str(next(self._request_ids)))
+        prompt, request_id = {"prompt_token_ids": list(prompt_ids)}, str(next(self._request_ids))
+        request = self._llm.generate(prompt, parameters, request_id, lora_request=self._adapter_request)
         (output,) = [result.outputs[0] async for result in request]
         if output.finish_reason not in ("stop", "length"):
             raise EngineError(f"vLLM ended a request with {output.finish_reason!r}.")
         flat: Any = output.logprobs  # the sampled token is the first entry of each position
-        return list(output.token_ids), [flat.logprobs[start] for start in flat.start_indices], output.finish_reason
+        logprobs = [flat.logprobs[start] for start in flat.start_indices]
+        return list(output.token_ids), logprobs, output.finish_reason, output.routed_experts

@@ -1,5 +1,6 @@
 """The vLLM engine, as the trainer configures it."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,7 +15,6 @@ from lightning_rollout.memory import gibibytes
 _FIXED_ARGUMENTS = {
     "logprobs_mode": "processed_logprobs",
     "worker_extension_cls": "lightning_rollout.weights.vllm_worker.StagingWorkerExtension",
-    "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
 }
@@ -32,7 +32,7 @@ def memory_share(free: int, total: int, reserved: int) -> float:
     if free <= reserved + margin:
         raise EngineError(
             f"The GPU has no room for vLLM: {gibibytes(free)} are free, and {gibibytes(reserved + margin)} are needed "
-            "for optimizer state, staging buffers and a margin. Use a smaller model or `peft_config`, "
+            "for optimizer state, staging buffers and a margin. Use the callback's `offload` or `peft_config`, "
             "or set `gpu_memory_utilization` yourself."
         )
     return min(0.9, (free - reserved - margin) / total)
@@ -53,24 +53,28 @@ class VLLMEngine(Engine):
         for name, value in _FIXED_ARGUMENTS.items():
             if arguments.get(name, value) != value:
                 raise InputError(f"vLLM's `{name}` must stay {value!r}, not {arguments[name]!r}.")
-        self.engine_args = arguments
+        self.engine_args, self.team_size = arguments, arguments.get("tensor_parallel_size", 1)
+        require_count("tensor_parallel_size", self.team_size)
         if "max_model_len" in arguments:
             require_count("max_model_len", arguments["max_model_len"])
             self._fixed_model_len = arguments["max_model_len"]
 
     @override
-    def backend_options(self, device: torch.device, reserved_bytes: int) -> dict[str, Any]:
+    def backend_options(self, device: torch.device, free_bytes: int, reserved_bytes: int) -> dict[str, Any]:
         defaults: dict[str, Any] = CPU_DEFAULTS
         if device.type == "cuda":
             defaults = {"enable_sleep_mode": True}
             if "gpu_memory_utilization" not in self.engine_args:
-                defaults["gpu_memory_utilization"] = memory_share(*torch.cuda.mem_get_info(device), reserved_bytes)
+                total = torch.cuda.mem_get_info(device)[1]
+                defaults["gpu_memory_utilization"] = memory_share(free_bytes, total, reserved_bytes)
         return defaults | self.engine_args | _FIXED_ARGUMENTS
 
     @override
-    def environment(self, device: torch.device) -> dict[str, str]:
+    def environment(self, devices: Sequence[torch.device]) -> dict[str, str]:
         defaults = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-        if device.type == "cpu":
+        if devices[0].type == "cpu":
             # Keeps the worker inside the engine core, which would otherwise take a processor core for itself.
             defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        return defaults | super().environment(device)
+            if len(devices) > 1:  # by default each worker wants a NUMA node to itself
+                defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        return defaults | super().environment(devices)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
+
+from lightning_rollout.policy.layers import decoder_layers
 
 
 @cache
@@ -18,8 +19,8 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def fuse_layers(model: nn.Module) -> None:
     """The decoder layers share one compiled `forward`. Hooks, which shard and gather weights, stay outside it."""
-    for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer) and "forward" not in vars(layer):
+    for layer in decoder_layers(model).values():
+        if "forward" not in vars(layer):
             layer.forward = MethodType(forward, layer)  # a method, so that a copy of the model runs its own layers
 
 

@@ -1,67 +1,101 @@
 """The forward pass: a micro-batch in, the logprobs of its sampled tokens out."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from lightning_rollout.errors import InputError
 from lightning_rollout.policy.attention import TREE_ATTENTION, TokenForest
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
 from lightning_rollout.records import MicroBatch
 from lightning_rollout.weights.export import unwrap
 
 
+class Inputs(NamedTuple):
+    arguments: dict[str, Any]  # for the model
+    sources: Tensor  # for each sampled token, the place of the one before it among the model's flattened rows
+
+
 def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
     """The fp32 logprob of each of `microbatch.target_ids`, under the settings that it was sampled with."""
-    if uses_trees(model):
-        hidden = tree_states(model, microbatch, TokenForest(microbatch.position_ids, microbatch.subtree_ends))
-    else:
-        hidden = padded_states(model, microbatch)
-    base = unwrap(model)
-    logprobs, entropy = head_logprobs(
-        hidden, base.get_output_embeddings(), microbatch.target_ids, LogitTransform.of(base.config), microbatch.sampling
-    )
-    if logprobs.requires_grad and microbatch.logprobs is None:
-        microbatch.logprobs, microbatch.entropy = logprobs.detach(), entropy
-    return logprobs
+    transform = LogitTransform.of(unwrap(model).config)
+
+    def score(head: nn.Module, hidden: Tensor) -> Tensor:
+        logprobs, entropy = head_logprobs(hidden, head, microbatch.target_ids, transform, microbatch.sampling)
+        if logprobs.requires_grad and microbatch.logprobs is None:
+            microbatch.logprobs, microbatch.entropy = logprobs.detach(), entropy
+        return logprobs
+
+    return in_place_of_head(model, (tree_inputs if uses_trees(model) else padded_inputs)(microbatch), score)
+
+
+@torch.no_grad()
+def reference_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
+    """`token_logprobs` of a LoRA model's base, which needs no second copy of the weights."""
+    scalings: list[Any] = [layer.scaling for layer in model.modules() if hasattr(type(layer), "get_base_layer")]
+    if not scalings:
+        raise InputError("Only a model with a `peft_config` has its reference inside it.")
+    # Scaled to nothing, not switched off: sharding expects the same layers to run and the same weights to train.
+    saved = [dict(scaling) for scaling in scalings]
+    try:
+        for scaling in scalings:
+            scaling.update(dict.fromkeys(scaling, 0.0))
+        return token_logprobs(model, microbatch)
+    finally:
+        torch.clear_autocast_cache()  # its casts of the weights have no gradient, and the next pass would use them
+        for scaling, original in zip(scalings, saved, strict=True):
+            scaling.update(original)
 
 
 def uses_trees(model: nn.Module) -> bool:
     return bool(unwrap(model).config.get_text_config()._attn_implementation == TREE_ATTENTION)
 
 
-def tree_states(model: nn.Module, microbatch: MicroBatch, forest: TokenForest) -> Tensor:
-    states = head_input(
-        model,
-        input_ids=microbatch.input_ids[None],
-        position_ids=microbatch.position_ids[None],
+def tree_inputs(microbatch: MicroBatch) -> Inputs:
+    arguments = {
+        "input_ids": microbatch.input_ids[None],
+        "position_ids": microbatch.position_ids[None],
         # Transformers passes a 4D mask through untouched, and would otherwise build one of tokens x tokens.
-        attention_mask=microbatch.input_ids.new_zeros((1, 1, 1, 1), dtype=torch.bool),
-        token_forest=forest,
-    )
-    return states[0].index_select(0, microbatch.source_index)
+        "attention_mask": microbatch.input_ids.new_zeros((1, 1, 1, 1), dtype=torch.bool),
+        "token_forest": TokenForest(microbatch.position_ids, microbatch.subtree_ends),
+    }
+    if microbatch.routed_experts is not None:
+        arguments["routed_experts"] = microbatch.routed_experts
+    return Inputs(arguments, microbatch.source_index)
 
 
-def padded_states(model: nn.Module, microbatch: MicroBatch) -> Tensor:
+def padded_inputs(microbatch: MicroBatch) -> Inputs:
     """One right-padded row for each path through the trees, which is right for any causal model."""
-    ends = microbatch.subtree_ends
+    ends, sources = microbatch.subtree_ends, microbatch.source_index
     leaves = (ends == torch.arange(1, len(ends) + 1, device=ends.device)).nonzero()[:, 0]
-    paths = [microbatch.input_ids[: leaf + 1][ends[: leaf + 1] > leaf] for leaf in leaves.tolist()]
+    paths = [(ends[: leaf + 1] > leaf).nonzero()[:, 0] for leaf in leaves.tolist()]
     rows = pad_sequence(paths, batch_first=True, padding_value=-1)
-    states = head_input(model, input_ids=rows.clamp(min=0), attention_mask=(rows >= 0).long())
+    arguments = {"input_ids": microbatch.input_ids[rows], "attention_mask": (rows >= 0).long()}
+    if microbatch.routed_experts is not None:
+        arguments["routed_experts"] = microbatch.routed_experts[rows.flatten()]
     # In depth-first order, the first leaf at or after a token lies below it.
-    return states[torch.searchsorted(leaves, microbatch.source_index), microbatch.position_ids[microbatch.source_index]]
+    return Inputs(arguments, torch.searchsorted(leaves, sources) * rows.shape[1] + microbatch.position_ids[sources])
 
 
-def head_input(model: nn.Module, **inputs: Any) -> Tensor:
-    """Runs the model through its own `forward`, wrappers and all, and takes what would have entered its head."""
-    taken = []
+def in_place_of_head(model: nn.Module, inputs: Inputs, compute: Callable[[nn.Module, Tensor], Tensor]) -> Tensor:
+    """Runs the model through its own `forward`, wrappers and all, with `compute(head, hidden)` for its output head.
+
+    That happens within the head's call, which is the only time that a sharded head has its weights.
+    """
+    head, taken = unwrap(model).get_output_embeddings(), []
 
     def take(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-        taken.append(arguments[0])
-        return arguments[0][:, :0]
+        taken.append(arguments[0].flatten(0, 1).index_select(0, inputs.sources))
+        return arguments[0].detach()[:, :0]
 
-    with unwrap(model).get_output_embeddings().register_forward_pre_hook(take):
-        model(**inputs, use_cache=False)
-    return taken[0]
+    def replace(*_: Any) -> Tensor:
+        taken.append(compute(head, taken.pop()))
+        return taken[0].flatten()[None, :1, None].clone()
+
+    with head.register_forward_pre_hook(take), head.register_forward_hook(replace, prepend=True):
+        logits = model(**inputs.arguments, use_cache=False).logits
+    # Adds nothing, but FSDP and ZeRO gather weights for the backward pass when a gradient reaches the model's output.
+    return taken[0] + logits[:, :0].sum()

@@ -1,15 +1,21 @@
 """Readies a Hugging Face model for training, and tests on the model itself whether it can take token trees."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.errors import InputError
-from lightning_rollout.policy.attention import TREE_ATTENTION, TokenForest
+from lightning_rollout.policy import routing
+from lightning_rollout.policy.attention import TREE_ATTENTION
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
-from lightning_rollout.policy.logprobs import head_input, padded_states, tree_states, uses_trees
+from lightning_rollout.policy.logprobs import (
+    Inputs,
+    in_place_of_head,
+    padded_inputs,
+    token_logprobs,
+    tree_inputs,
+    uses_trees,
+)
 from lightning_rollout.records import Completion, MicroBatch, Sampling
 from lightning_rollout.weights.export import unwrap
 
@@ -27,16 +33,23 @@ def train_without_noise(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
-def fp32_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Rotary frequencies and the like, to restore after a half-precision Trainer has rounded them."""
-    return {name: buffer for name, buffer in model.named_buffers() if buffer.dtype == torch.float32}
+def fp32_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    """Rotary frequencies and the like, to restore after a half-precision Trainer has rounded them.
+
+    Persistent buffers are left out: those may have come from a checkpoint since.
+    """
+    return [
+        (module, name, buffer.detach())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.dtype == torch.float32 and name in module._non_persistent_buffers_set
+    ]
 
 
-def restore_buffers(model: nn.Module, originals: dict[str, Tensor]) -> None:
-    saved = model.state_dict().keys()  # these may have come from a checkpoint since
-    for name, original in originals.items():
-        buffer = model.get_buffer(name)
-        if buffer.dtype != original.dtype and name not in saved:
+def restore_buffers(originals: list[tuple[nn.Module, str, Tensor]]) -> None:
+    for module, name, original in originals:
+        buffer = module.get_buffer(name)
+        if buffer.dtype != original.dtype:
             buffer.data = original.to(buffer.device)
 
 
@@ -55,21 +68,39 @@ def check_exportable(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def check_head(model: nn.Module) -> None:
+def check_head(model: nn.Module, device: torch.device) -> None:
     """The chunked head must give the model's own logprobs."""
-    base = unwrap(model)
-    tokens = _probe(base).input_ids[None]
-    expected = base(input_ids=tokens, use_cache=False).logits[0].float().log_softmax(dim=-1).max(dim=-1)
-    head, hidden = base.get_output_embeddings(), head_input(base, input_ids=tokens)[0]
-    transform = LogitTransform.of(base.config)
-    if not _agree(head_logprobs(hidden, head, expected.indices, transform, Sampling(1))[0], expected.values, base):
+    arguments, transform = {"input_ids": _probe(model, device).input_ids[None]}, LogitTransform.of(unwrap(model).config)
+    logits = model(**arguments, use_cache=False).logits[0]
+    expected = logits.float().log_softmax(dim=-1).max(dim=-1)
+    actual = in_place_of_head(
+        model,
+        Inputs(arguments, torch.arange(len(logits), device=device)),
+        lambda head, hidden: head_logprobs(hidden, head, expected.indices, transform, Sampling(1))[0],
+    )
+    if not _agree(actual, expected.values, logits.dtype):
         raise InputError(
-            f"{type(base).__name__} changes its logits after the output head in a way that is not supported."
+            f"{type(unwrap(model)).__name__} changes its logits after the output head in a way that is not supported."
         )
 
 
 @torch.no_grad()
-def enable_trees(model: nn.Module) -> str | None:
+def enable_routing_replay(model: nn.Module, device: torch.device) -> None:
+    """Tests that every router then follows a routing that it would not have chosen."""
+    routing.enable_replay(model)
+    microbatch, layers = _probe(model, device), routing.expert_layers(model)
+    experts = min(module.num_experts for _, module in layers.values())
+    with routing.recording(model) as choices:
+        token_logprobs(model, microbatch)
+        forced = (routing.stacked(choices)[:1] + 1) % experts
+        microbatch.routed_experts = forced.expand(len(microbatch.input_ids), -1, -1)
+        token_logprobs(model, microbatch)
+    if not all((choices[depth] == forced[:, depth]).all() for depth in layers):
+        raise InputError(f"The routers of {type(unwrap(model)).__name__} do not use top-k, so they cannot be replayed.")
+
+
+@torch.no_grad()
+def enable_trees(model: nn.Module, device: torch.device) -> str | None:
     """Switches to tree attention if the model then computes what it did before. Otherwise returns why not."""
     base = unwrap(model)
     if uses_trees(base):
@@ -78,13 +109,14 @@ def enable_trees(model: nn.Module) -> str | None:
     layer_types = set(getattr(config, "layer_types", None) or ())
     if others := layer_types - {"full_attention", "sliding_attention"}:
         return f"it has {sorted(others)} layers"
-    microbatch = _probe(base)
-    forest = TokenForest(microbatch.position_ids, microbatch.subtree_ends)
+    microbatch = _probe(model, device)
+    as_trees = tree_inputs(microbatch)
+    forest = as_trees.arguments["token_forest"]
     base.set_attn_implementation("eager")  # the reference: SDPA leaves out soft caps
-    expected = padded_states(base, microbatch)
+    expected = in_place_of_head(model, padded_inputs(microbatch), lambda _, hidden: hidden)
     try:
         base.set_attn_implementation(TREE_ATTENTION)
-        states = tree_states(base, microbatch, forest)
+        states = in_place_of_head(model, as_trees, lambda _, hidden: hidden)
     except Exception as error:  # whatever the model cannot take, padded rows remain right
         reason = f"{type(error).__name__}: {error}"
     else:
@@ -93,7 +125,7 @@ def enable_trees(model: nn.Module) -> str | None:
             reason = "not every layer uses Transformers' attention interface"
         elif slides and not any(forest.windows_used):
             reason = "its sliding window is applied only through a mask"
-        elif not _agree(states, expected, base):
+        elif not _agree(states, expected, expected.dtype):
             reason = "its output changed when prefixes were shared"
         else:
             return None
@@ -101,17 +133,17 @@ def enable_trees(model: nn.Module) -> str | None:
     return reason
 
 
-def _probe(model: Any) -> MicroBatch:
+def _probe(model: nn.Module, device: torch.device) -> MicroBatch:
     """Two small trees, so that a token which sees a sibling or another tree gives itself away."""
-    vocabulary = model.get_input_embeddings().weight.shape[0]
+    vocabulary = unwrap(model).get_input_embeddings().num_embeddings
     first, second, *answers = torch.randint(vocabulary, (6, 6), generator=torch.Generator().manual_seed(0)).tolist()
     samples = [
         Sample(Completion(prompt, answer, [0.0] * len(answer), "length", 0), 0.0)
         for prompt, answer in zip((first, first, second, second), answers, strict=True)
     ]
-    return pack(samples, Sampling(1), loss_weight=0.0, max_tokens=64)[0].to(model.device)
+    return pack(samples, Sampling(1), loss_weight=0.0, max_tokens=64)[0].to(device)
 
 
-def _agree(actual: Tensor, expected: Tensor, model: Any) -> bool:
-    exact = model.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+def _agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    exact = dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
     return bool((actual - expected).float().norm() <= (1e-3 if exact else 0.1) * expected.float().norm() + 1e-4)

@@ -1,12 +1,15 @@
 """Back-propagates a batch one micro-batch at a time, inside Lightning's automatic optimization."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from lightning_rollout.errors import InputError
 from lightning_rollout.records import ExperienceBatch, MicroBatch
+from lightning_rollout.training.strategies import uses_deepspeed
 
 
 def accumulate_gradients(
@@ -16,27 +19,35 @@ def accumulate_gradients(
 
     Return it from `training_step` as it is: all but the last micro-batch have already been back-propagated.
     """
+    if not module.automatic_optimization:
+        raise InputError("Under manual optimization, loop over the batch and call `manual_backward`.")
     trainer = module.trainer
+    accumulation, place = trainer.accumulate_grad_batches, trainer.fit_loop.epoch_loop.batch_idx
+    deepspeed: Any = trainer.model if uses_deepspeed(trainer) else None
+    if place % accumulation == 0:
+        _zero_gradients_now(module, place)
+    if deepspeed:
+        deepspeed.set_gradient_accumulation_boundary(False)
     *earlier, last = batch
-    if not earlier:
-        return loss_fn(last)
     total = torch.zeros((), device=module.device)
     for microbatch in earlier:
         loss = loss_fn(microbatch)
         with torch.autocast(module.device.type, enabled=False):
-            trainer.strategy.backward(loss / trainer.accumulate_grad_batches, None)
+            trainer.strategy.backward(loss if deepspeed else loss / accumulation, None)
         total += loss.detach()
-    loss = loss_fn(last) + total
+    loss = loss_fn(last)
+    if deepspeed:
+        deepspeed.set_gradient_accumulation_boundary((place + 1) % accumulation == 0)
+        loss.register_hook(lambda gradient: gradient * accumulation)  # Lightning divides by it, and DeepSpeed again
+    return loss + total
 
-    # Lightning zeroes gradients between `training_step` and its backward pass, so they wait outside until that starts.
-    held = {parameter: parameter.grad for parameter in module.parameters() if parameter.grad is not None}
-    for parameter in held:
-        parameter.grad = None
 
-    def put_back(_: Tensor) -> None:
-        while held:
-            parameter, gradient = held.popitem()
-            parameter.grad = gradient
+def _zero_gradients_now(module: Any, place: int) -> None:
+    """In place of Lightning, which does it after `training_step` and would lose the earlier micro-batches."""
+    vars(module).pop("optimizer_zero_grad", None)
+    module.optimizer_zero_grad(module.current_epoch, place, module.trainer.optimizers[0])
 
-    loss.register_hook(put_back)
-    return loss
+    def skip_once(*_: Any) -> None:
+        del module.optimizer_zero_grad
+
+    module.optimizer_zero_grad = skip_once

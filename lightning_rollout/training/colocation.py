@@ -1,7 +1,7 @@
 """An engine that takes turns with the trainer on one device."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,22 +12,34 @@ from torch import nn
 
 from lightning_rollout.engines import Engine
 from lightning_rollout.memory import release_cached_memory
+from lightning_rollout.training.offload import Offload, local, optimized, optimizer_tensors, weight_tensors
+from lightning_rollout.training.strategies import world
 
 
 class ColocatedEngine:
-    def __init__(self, engine: Engine, model: nn.Module, trainer: Trainer) -> None:
-        self._engine, self._model, self._trainer = engine, model, trainer
+    def __init__(self, engine: Engine, model: nn.Module, trainer: Trainer, offload: str | None) -> None:
+        self._engine, self._model, self._trainer, self._offload = engine, model, trainer, offload
+        self._device, self._world = trainer.strategy.root_device, world(trainer)
+        self._away = Offload(self._device)
         self._borrowed = engine.started  # whoever started it closes it
 
-    def start(self, max_model_len: int) -> None:
+    def start(self, max_model_len: int, record_routing: bool) -> None:
+        engine, trainer = self._engine, self._trainer
         if self._borrowed:
+            engine.forget_base()  # a checkpoint may have changed it
             return
-        trainer = self._trainer
         log_dir = trainer.log_dir or trainer.default_root_dir
         log_path = None if "://" in log_dir else Path(log_dir, f"engine-{trainer.global_rank}.log")
-        rank_zero_info(f"Starting the {self._engine.name} engine" + (f". Its log is {log_path}" if log_path else ""))
-        release_cached_memory(trainer.strategy.root_device)
-        self._engine.start(self._model, max_model_len, self._dtype(), self._optimizer_bytes_to_come(), log_path)
+        rank_zero_info(f"Starting the {engine.name} engine" + (f". Its log is {log_path}" if log_path else ""))
+        release_cached_memory(self._device)
+        # Adam's two moments appear at the first step, and must not take memory that the engine wakes into.
+        reserved = 0 if self._offload else self._optimizer_bytes_to_come()
+        with self._world.together(), self._making_room():
+            self._move_weights_out()
+            settings = (max_model_len, self._dtype(), reserved, log_path)
+            engine.start(self._model, *settings, device=self._device, record_routing=record_routing)
+            if self._offload:
+                engine.sleep()
 
     @contextmanager
     def awake(self) -> Iterator[dict[str, float]]:
@@ -36,39 +48,65 @@ class ColocatedEngine:
         The weights are pushed every time: callbacks such as weight averaging change them between optimizer steps.
         """
         engine, seconds = self._engine, dict.fromkeys(("wake", "sync", "sleep"), 0.0)
+        mark = time.perf_counter()
 
-        def timed(phase: str, action: Callable[[], None]) -> None:
-            began = time.perf_counter()
-            action()
-            seconds[phase] += time.perf_counter() - began
+        def lap(phase: str) -> None:
+            nonlocal mark
+            seconds[phase] += (now := time.perf_counter()) - mark
+            mark = now
 
-        device = self._trainer.strategy.root_device
-        if device.type == "cuda":
-            timed("wake", lambda: release_cached_memory(device))
-        timed("wake", engine.wake_weights)
-        timed("sync", lambda: engine.load_weights(self._model, self._trainer.global_step))
-        timed("wake", engine.wake_kv_cache)
-        yield seconds
-        timed("sleep", engine.sleep)
+        if self._device.type == "cuda":
+            release_cached_memory(self._device)
+        with self._making_room():
+            with self._world.together():
+                engine.wake_weights()
+            lap("wake")
+            with self._world.together():
+                engine.load_weights(self._model, self._trainer.global_step)
+                lap("sync")
+                self._move_weights_out()
+            with self._world.together():
+                engine.wake_kv_cache()
+            lap("wake")
+            with self._world.together():
+                yield seconds
+            mark = time.perf_counter()
+            with self._world.together():
+                engine.sleep()
+        lap("sleep")
 
     def close(self) -> None:
         if not self._borrowed:
             self._engine.close()
 
+    @contextmanager
+    def _making_room(self) -> Iterator[None]:
+        try:
+            if self._offload:
+                self._away.move_out(optimizer_tensors(self._trainer))
+            yield
+        except BaseException:
+            self.close()  # it may be awake, in the memory that the trainer's state must come back to
+            raise
+        finally:
+            self._away.move_back()
+
+    def _move_weights_out(self) -> None:
+        if self._offload == "all":
+            self._away.move_out(weight_tensors(self._trainer))
+
     def _dtype(self) -> torch.dtype:
         precision = str(self._trainer.precision)
         if precision.startswith(("bf16", "16")):
             return torch.bfloat16 if precision.startswith("bf16") else torch.float16
-        if self._trainer.strategy.root_device.type == "cpu":
+        if self._device.type == "cpu":
             return torch.float32
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
     def _optimizer_bytes_to_come(self) -> int:
-        """Adam's two moments appear at the first step, and must not take memory that the engine wakes into."""
         return sum(
-            2 * parameter.nbytes
+            2 * local(parameter).nbytes
             for optimizer in self._trainer.optimizers
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-            if parameter.requires_grad and not optimizer.state.get(parameter)
+            for parameter in optimized(optimizer)
+            if parameter.requires_grad and parameter.device == self._device and not optimizer.state.get(parameter)
         )

@@ -7,15 +7,19 @@ from lightning.pytorch import Trainer
 
 from lightning_rollout.errors import LogprobGapError
 from lightning_rollout.records import MicroBatch
-from lightning_rollout.training.ranks import gather
+from lightning_rollout.training.strategies import world
 
 
 def check_logprobs(trainer: Trainer, microbatches: Iterable[MicroBatch], limit: float | None) -> dict[str, float]:
-    """Returns the metrics, or raises on every rank if any rank's engine is further off than `limit`."""
-    ranks = [totals for totals in gather(trainer, _totals(microbatches)) if totals]
-    if not ranks:
+    """Returns the metrics, or raises on every rank if any one engine is further off than `limit`."""
+    by_engine: dict[int, list[dict[str, float]]] = {}
+    for rank in world(trainer).gather(_totals_by_engine(microbatches)):
+        for engine, totals in rank.items():
+            by_engine.setdefault(engine, []).append(totals)
+    if not by_engine:
         return {}
-    for totals in ranks:
+    engines = [_combined(parts) for parts in by_engine.values()]
+    for totals in engines:
         # A mean over few tokens is noisy, so the limit is wider there: twice as wide for 16 tokens.
         if limit is not None and not totals["gap"] <= limit * (totals["compared"] + 4 * totals["compared"] ** 0.5):
             raise LogprobGapError(
@@ -28,26 +32,34 @@ def check_logprobs(trainer: Trainer, microbatches: Iterable[MicroBatch], limit: 
             raise LogprobGapError(
                 "None of the engine's logprobs is finite. The optimizer has not stepped on this batch."
             )
-    total = {name: sum(totals[name] for totals in ranks) for name in ranks[0]}
+    total = _combined(engines)
     compared = max(total["compared"], 1)
     return {
         "entropy": total["entropy"] / total["tokens"],
         "sampling/sampling_logp_difference/mean": total["gap"] / compared,
-        "sampling/sampling_logp_difference/max": max(totals["largest"] for totals in ranks),
+        "sampling/sampling_logp_difference/max": total["largest"],
         "sampling/importance_sampling_ratio/mean": total["ratio"] / compared,
         "sampling/nonfinite_logprobs": total["tokens"] - total["compared"],
     }
 
 
-def _totals(microbatches: Iterable[MicroBatch]) -> dict[str, float]:
+def _combined(parts: list[dict[str, float]]) -> dict[str, float]:
+    return {name: (max if name == "largest" else sum)([part[name] for part in parts]) for name in parts[0]}
+
+
+def _totals_by_engine(microbatches: Iterable[MicroBatch]) -> dict[int, dict[str, float]]:
     columns = [
-        torch.stack([batch.logprobs, batch.sampling_logprobs, batch.entropy])[:, batch.loss_weights > 0]
-        for batch in microbatches
-        if batch.logprobs is not None and batch.entropy is not None
+        torch.stack([one.engine_index, one.logprobs, one.sampling_logprobs, one.entropy])[:, one.loss_weights > 0]
+        for one in microbatches
+        if one.logprobs is not None and one.entropy is not None
     ]
-    if not sum(part.numel() for part in columns):
+    if not columns:
         return {}
-    logprobs, sampled, entropy = torch.cat(columns, dim=1).cpu()
+    table = torch.cat(columns, dim=1).cpu()
+    return {int(engine): _totals(*table[1:, table[0] == engine]) for engine in table[0].unique()}
+
+
+def _totals(logprobs: torch.Tensor, sampled: torch.Tensor, entropy: torch.Tensor) -> dict[str, float]:
     difference = (logprobs - sampled)[sampled.isfinite()]
     return {
         "tokens": float(len(logprobs)),

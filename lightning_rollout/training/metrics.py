@@ -8,7 +8,7 @@ import numpy as np
 from lightning.pytorch import Trainer
 
 from lightning_rollout.records import Group
-from lightning_rollout.training.ranks import gather
+from lightning_rollout.training.strategies import world
 
 Observations = defaultdict[str, list[float]]
 
@@ -16,7 +16,7 @@ Observations = defaultdict[str, list[float]]
 def episode_metrics(trainer: Trainer, groups: Iterable[Group], pass_reward: float | None = None) -> dict[str, float]:
     """With `pass_reward`, also pass@k, where an episode passes by earning at least that."""
     merged: Observations = defaultdict(list)
-    for observations in gather(trainer, _observe(groups, pass_reward)):
+    for observations in world(trainer).gather(_observe(groups, pass_reward)):
         for name, values in observations.items():
             merged[name] += values
     metrics = {name: float(np.mean(values)) for name, values in merged.items()}

@@ -1,45 +1,100 @@
-"""A trainer's weights under their Hugging Face names."""
+"""A trainer's weights under their Hugging Face names, whatever wraps or splits the model."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightning_rollout.weights.shards import Layout, Shard
+
+WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+class Adapter(NamedTuple):
+    """The shape of a LoRA adapter."""
+
+    rank: int
+    layers: tuple[str, ...]
+
+
+def peel(module: nn.Module) -> Any:
+    """What is inside the wrappers of `torch.compile`, FSDP and activation checkpointing."""
+    return next((peel(child) for name, child in module.named_children() if name in WRAPPED_AS), module)
+
 
 def unwrap(model: nn.Module) -> Any:
-    """The Hugging Face model inside `torch.compile` and PEFT wrappers."""
-    inner: Any = getattr(model, "_orig_mod", model)
+    """The Hugging Face model inside those wrappers and PEFT's."""
+    inner = peel(model)
     return unwrap(inner.get_base_model()) if hasattr(inner, "get_base_model") else inner
 
 
-def export_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor, torch.dtype]]:
-    """Every parameter and persistent buffer with the type to send it in, lazily. Tied weights come once."""
-    seen: set[int] = set()
-    for name, tensor, adapter in _walk(unwrap(model), ""):
-        if id(tensor) not in seen:
-            seen.add(id(tensor))
-            merged = tensor if adapter is None else _merge_lora(tensor, adapter)
-            yield name, merged, dtype if isinstance(tensor, nn.Parameter) else tensor.dtype
+class Export:
+    """Its generators work lazily. Where the model is split, all ranks must run through them together."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.layout, self._device = Layout(model), device
+        entries: dict[int, tuple[str, Tensor, Any]] = {}
+        for entry in _walk(unwrap(model), ""):
+            entries.setdefault(id(entry[1]), entry)  # tied weights come once, under their first name
+        self._entries = list(entries.values())
+        self._adapted = {name.removesuffix(".weight"): layer for name, _, layer in self._entries if _active(layer)}
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Every parameter and persistent buffer of the base model, as this rank holds it."""
+        return {name: tensor for name, tensor, _ in self._entries}
+
+    @property
+    def adapter(self) -> Adapter | None:
+        """The one adapter, if nothing else trains."""
+        layers = self._adapted.values()
+        frozen = not any(tensor.requires_grad for tensor in self.tensors.values())
+        if not (layers and frozen and all(len(_active(layer)) == 1 for layer in layers)):
+            return None
+        return Adapter(max(layer.r[_active(layer)[0]] for layer in layers), tuple(self._adapted))
+
+    def weights(self, dtype: torch.dtype, merged: bool = True) -> Iterator[Shard]:
+        for name, tensor, layer in self._entries:
+            shard = self.layout.shard(name, tensor, dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
+            yield self._merge(shard, layer) if merged and _active(layer) else shard
+
+    def adapter_weights(self, dtype: torch.dtype) -> Iterator[Shard]:
+        """With each layer's scaling folded into its B."""
+        for name, layer in self._adapted.items():
+            (active,) = _active(layer)
+            yield self.layout.shard(f"{name}.lora_A.weight", layer.lora_A[active].weight, dtype)
+            up = self.layout.shard(f"{name}.lora_B.weight", layer.lora_B[active].weight, dtype)
+            yield up._replace(values=up.values.float() * layer.scaling[active])
+
+    def _merge(self, base: Shard, layer: Any) -> Shard:
+        """Into a temporary: merging in place and unmerging would let rounding errors pile up in the base."""
+        values, width = base.values.to(self._device, torch.float32, copy=True), base.shape[1]
+        rows = slice(base.start // width, -(-(base.start + len(values)) // width))
+        for active in _active(layer):
+            up, down = (self.layout.gather(part[active].weight, self._device) for part in (layer.lora_B, layer.lora_A))
+            left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
+            delta = (left[rows] @ right).flatten()[base.start % width :]
+            values.add_(delta[: len(values)], alpha=layer.scaling[active])
+        return base._replace(values=values)
+
+
+def _active(layer: Any) -> list[str]:
+    if layer is None or layer.merged or layer.disable_adapters:
+        return []
+    return [name for name in layer.active_adapters if name in layer.r]
 
 
 def _walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor, Any]]:
-    module = getattr(module, "_orig_mod", module)
-    adapter = module if hasattr(module, "get_base_layer") else None
-    if adapter is not None:
-        module = adapter.get_base_layer()
+    """Yields a name, its tensor, and the LoRA layer that adapts it or None."""
+    module = peel(module)
+    layer = module if hasattr(type(module), "get_base_layer") else None
+    if layer is not None:
+        module = layer.get_base_layer()
     for name, parameter in module.named_parameters(recurse=False):
-        yield prefix + name, parameter, adapter if name == "weight" else None
+        yield prefix + name, parameter, layer if name == "weight" else None
     for name, buffer in module.named_buffers(recurse=False):
         if name not in module._non_persistent_buffers_set:
             yield prefix + name, buffer, None
     for name, child in module.named_children():
         yield from _walk(child, f"{prefix}{name}.")
-
-
-@torch.no_grad()
-def _merge_lora(base: Tensor, layer: Any) -> Tensor:
-    """Into a temporary: merging in place and unmerging would let rounding errors pile up in the base."""
-    if layer.merged or layer.disable_adapters:
-        return base
-    return sum((layer.get_delta_weight(name) for name in layer.active_adapters if name in layer.r), start=base)

@@ -7,41 +7,25 @@ import os
 import socket
 import struct
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_rollout.errors import EngineError
 from lightning_rollout.weights.cuda_ipc import CudaMemory
+from lightning_rollout.weights.filling import align, fill
+from lightning_rollout.weights.shards import Shard
 from lightning_rollout.weights.shared_memory import SharedMemory
 
-ALIGNMENT = 256
 BUFFERS = 2
 
 Destination = Callable[[str, torch.Size, torch.dtype], Tensor]
-
-
-class Piece(NamedTuple):
-    """Elements `start` to `stop` of a flattened tensor, at a byte offset in a buffer."""
-
-    name: str
-    shape: torch.Size
-    dtype: torch.dtype
-    start: int
-    stop: int
-    offset: int
-
-    def view(self, buffer: Tensor) -> Tensor:
-        return buffer[self.offset : self.offset + (self.stop - self.start) * self.dtype.itemsize].view(self.dtype)
-
-
-def _align(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def _memory_type(device: torch.device) -> type[CudaMemory] | type[SharedMemory]:
@@ -53,40 +37,24 @@ class WeightSender:
         with socket.socket(socket.AF_UNIX) as link:
             link.connect(address)
             self._connection = Connection(link.detach())
-        size = BUFFERS * _align(buffer_bytes)
+        size = BUFFERS * align(buffer_bytes)
         self._memory = _memory_type(device).allocate(size, device)
         self._connection.send(size)
         self._memory.export(self._connection)
 
-    @torch.no_grad()
-    def send(self, weights: Iterable[tuple[str, Tensor, torch.dtype]]) -> None:
-        """Sends each named tensor, cast to its dtype on the way. Returns when the receiver has copied them all."""
-        buffers = self._memory.tensor.chunk(BUFFERS)
-        pieces: list[Piece] = []
-        sent = offset = 0
-        for name, tensor, dtype in weights:
-            flat, start = tensor.reshape(-1), 0
-            while True:
-                if offset == len(buffers[0]):
-                    self._hand_over(pieces, last=False)
-                    pieces, offset, sent = [], 0, sent + 1
-                    if sent >= BUFFERS:
-                        self._connection.recv()  # the buffer that is next has been emptied
-                stop = min(len(flat), start + (len(buffers[0]) - offset) // dtype.itemsize)
-                piece = Piece(name, tensor.shape, dtype, start, stop, offset)
-                pieces.append(piece)
-                staged = piece.view(buffers[sent % BUFFERS])
-                self._memory.copy(staged, flat[start:stop])
-                offset, start = offset + _align(staged.nbytes), stop
-                if stop == len(flat):
-                    break
-        self._hand_over(pieces, last=True)
-        for _ in range(min(sent + 1, BUFFERS)):
-            self._connection.recv()
-
-    def _hand_over(self, pieces: list[Piece], last: bool) -> None:
-        self._memory.fence()
-        self._connection.send((pieces, last))
+    def send(self, shards: Iterable[Shard], group: Any = None) -> None:
+        """Returns when the receiver has copied every weight. `group` holds the ranks that have the other shards."""
+        filled = fill(self._memory.tensor.chunk(BUFFERS), shards, group, self._memory.copy)
+        try:
+            for sent, (pieces, last) in enumerate(filled, 1):
+                self._memory.fence()
+                self._connection.send((pieces, last))
+                # Waits until the buffer that is next has been emptied, and at the end until both have.
+                for _ in range(min(sent, BUFFERS) if last else sent >= BUFFERS):
+                    self._connection.recv()
+        except (EOFError, ConnectionError):
+            deque(filled, maxlen=0)  # the other ranks still need this one's shards
+            raise
 
     def close(self) -> None:
         self._connection.close()
@@ -120,9 +88,7 @@ class WeightReceiver:
             for piece in pieces:
                 if piece.start == 0:
                     target = destination(piece.name, piece.shape, piece.dtype)
-                self._memory.copy(
-                    target.detach().view(-1)[piece.start : piece.stop], piece.view(buffers[turn % BUFFERS])
-                )
+                self._memory.copy(piece.of(target), piece.view(buffers[turn % BUFFERS]))
                 if piece.stop == target.numel():
                     yield piece.name, target
             self._memory.fence()

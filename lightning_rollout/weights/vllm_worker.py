@@ -1,5 +1,6 @@
 """The worker extension through which weights enter vLLM. It runs in vLLM's worker process."""
 
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -8,6 +9,7 @@ from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from lightning_rollout.errors import EngineError
+from lightning_rollout.weights import vllm_adapter
 from lightning_rollout.weights.staging import WeightReceiver
 
 
@@ -20,12 +22,17 @@ def _repack_for_cpu_kernels(model: Any) -> None:
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
+def _without_adapter_wrappers(names: set[str]) -> set[str]:
+    return {name.replace(".base_layer.", ".") for name in names}
+
+
 class StagingWorkerExtension:
     """vLLM mixes this into its worker class. The calls used here are the same from 0.32 to 0.36."""
 
     device: torch.device
     get_model: Any
     model_config: Any
+    model_runner: Any
     reload_weights: Any
 
     def rollout_listen(self) -> str:
@@ -41,11 +48,25 @@ class StagingWorkerExtension:
             written = self._rollout_reload(model)
             # A quantised model has scales that vLLM computes itself.
             if written is not None and self.model_config.quantization is None:
-                unwritten = sorted({name for name, _ in model.named_parameters()} - written)
+                names = {name for name, _ in model.named_parameters()}
+                unwritten = sorted(_without_adapter_wrappers(names) - _without_adapter_wrappers(written))
                 if unwritten:
                     raise EngineError(f"The trainer's model has no weights for vLLM's {unwritten}.")
             if self.device.type == "cpu":
                 _repack_for_cpu_kernels(model)
+
+    def rollout_can_serve(self, layers: list[str]) -> bool:
+        return vllm_adapter.can_serve(self.model_runner.lora_manager, layers)
+
+    def rollout_load_adapter(self) -> None:
+        with self._rollout_receiver.hanging_up_on_error():
+            vllm_adapter.install(self.model_runner.lora_manager, dict(self._rollout_receive()))
+
+    def _rollout_receive(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """vLLM may hold on to a layer's tensors until it has all of them, so they cannot be views of a buffer."""
+        return self._rollout_receiver.receive(
+            lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device=self.device)
+        )
 
     def _rollout_reload(self, model: Any) -> set[str] | None:
         """Returns the names that were written, which `reload_weights` itself would only warn about."""
@@ -55,10 +76,7 @@ class StagingWorkerExtension:
             results.append(load_weights(weights))
             return results[-1]
 
-        # vLLM holds on to a layer's tensors until it has all of them, so they cannot be views of a buffer.
-        weights = self._rollout_receiver.receive(
-            lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device=self.device)
-        )
+        weights = self._rollout_receive()
         with mock.patch.object(model, "load_weights", load_and_keep_names):
             self.reload_weights(weights_iterator=weights)
         if unread := next(weights, None):

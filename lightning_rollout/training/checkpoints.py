@@ -1,0 +1,51 @@
+"""Makes a checkpoint safe to write and exact to resume from."""
+
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import Strategy
+
+from lightning_rollout.renames import replace_atomically
+
+
+def rewind_to_last_update(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """A checkpoint holds no gradients, so a resumed run must redo the batches that were still being accumulated."""
+    progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    done = progress["current"]["processed"]
+    if done < trainer.num_training_batches and (unfinished := done % trainer.accumulate_grad_batches):
+        for counts in (progress["current"], progress["total"]):
+            counts.update(dict.fromkeys(counts, counts["processed"] - unfinished))
+        progress["is_last_batch"] = False
+
+
+def save_atomically(strategy: Strategy) -> None:
+    """Lightning writes sharded checkpoints over the old ones, and moves single files in from another file system.
+
+    The sharded strategies take no CheckpointIO plugin, so this stands in front of the strategy's method.
+    """
+    if type(strategy.checkpoint_io) is TorchCheckpointIO:
+        strategy.save_checkpoint = partial(_save, strategy)  # type: ignore[method-assign]
+
+
+def _save(strategy: Strategy, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+    save = partial(type(strategy).save_checkpoint, strategy, checkpoint, storage_options=storage_options)
+    if "://" in os.fspath(filepath):
+        return save(filepath)
+    target = Path(strategy.broadcast(os.path.abspath(filepath)))
+    if target.is_dir() and not any((target / mark).exists() for mark in ("meta.pt", "latest")):
+        raise IsADirectoryError(f"{target} is a folder that holds no checkpoint, so it is not replaced by one.")
+    scratch = target.with_name(f".{target.name}.saving")
+    if strategy.is_global_zero:
+        shutil.rmtree(scratch, ignore_errors=True)  # left by a crash
+        scratch.mkdir(parents=True)
+    strategy.barrier()
+    save(scratch / target.name)
+    strategy.barrier()
+    if strategy.is_global_zero:
+        replace_atomically(scratch / target.name, target)
+        shutil.rmtree(scratch)

@@ -1,0 +1,66 @@
+"""A LightningModule that reads its weights on first use, by when a Trainer may have said to keep only a share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import FSDPStrategy
+from torch import distributed
+from typing_extensions import override
+
+from lightning_rollout.policy.loading import ModelSource
+from lightning_rollout.training.strategies import shards_weights
+
+
+class LazyModelModule(LightningModule):
+    model: Any
+
+    def __init__(self, source: ModelSource) -> None:
+        super().__init__()
+        source.check()
+        self._unread: ModelSource | None = source
+        if not isinstance(source.model, str):
+            self._read()
+
+    def _read(self) -> None:
+        source, trainer = vars(self).get("_unread"), self._trainer
+        if source is None or "model" in self._modules:
+            return
+        split = trainer is not None and shards_weights(trainer) and distributed.is_initialized()
+        # A frozen base needs no more bits than it is used with. FSDP wants one type in a layer.
+        in_bf16 = (
+            trainer and str(trainer.precision).startswith("bf16") and not isinstance(trainer.strategy, FSDPStrategy)
+        )
+        self._modules["model"], self._unread = source.load(split, torch.bfloat16 if in_bf16 else torch.float32), None
+
+    def _read_unless_launching(self) -> None:
+        """Launchers walk the module before the ranks have met."""
+        if self._trainer is None or not shards_weights(self._trainer) or distributed.is_initialized():
+            self._read()
+
+    @override
+    def __getattr__(self, name: str) -> Any:
+        if name == "model":
+            self._read()
+        return super().__getattr__(name)
+
+    @override
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        self._read_unless_launching()
+        return super().named_modules(*args, **kwargs)
+
+    @override
+    def named_children(self) -> Iterator[Any]:
+        self._read_unless_launching()
+        return super().named_children()
+
+    @override
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._read()
+        return super().state_dict(*args, **kwargs)
+
+    @override
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._read()
+        return super().load_state_dict(*args, **kwargs)

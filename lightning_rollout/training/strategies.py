@@ -1,0 +1,44 @@
+"""What differs between Lightning's strategies, apart from how they shard."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+)
+
+from lightning_rollout.errors import InputError
+from lightning_rollout.ranks import Ranks
+
+
+def world(trainer: Trainer) -> Ranks:
+    return Ranks.in_teams(trainer.world_size)
+
+
+def uses_deepspeed(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, DeepSpeedStrategy)
+
+
+def shards_weights(trainer: Trainer) -> bool:
+    strategy = trainer.strategy
+    if isinstance(strategy, DeepSpeedStrategy):
+        return strategy.zero_stage_3
+    return isinstance(strategy, FSDPStrategy | ModelParallelStrategy)
+
+
+def prepare_strategy(trainer: Trainer) -> None:
+    strategy: Any = trainer.strategy
+    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy | FSDPStrategy | ModelParallelStrategy):
+        raise InputError(f"{type(strategy).__name__} is not supported: use one device, DDP, FSDP or DeepSpeed.")
+    if strategy.root_device.type not in ("cpu", "cuda"):
+        raise InputError(f"Engines run on 'cpu' and 'cuda', not on {strategy.root_device.type!r}.")
+    if isinstance(strategy, DeepSpeedStrategy) and strategy.config:
+        zero = strategy.config.get("zero_optimization", {})
+        if zero.get("offload_param", {}).get("device") == "nvme":
+            raise InputError("Weights on NVMe cannot be sent to the engine. Offload parameters to 'cpu'.")
+        # Torch's fused AdamW runs on a CPU too, and needs no compiler.
+        strategy.config.setdefault("zero_force_ds_cpu_optimizer", False)

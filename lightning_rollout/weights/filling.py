@@ -1,0 +1,74 @@
+"""Lays weights out in buffers of a fixed size, and gathers a split model one buffer at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import cycle
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed
+
+from lightning_rollout.weights.shards import Shard
+
+ALIGNMENT = 256
+
+
+class Piece(NamedTuple):
+    """Elements `start` to `stop` of a flattened tensor, at a byte offset in a buffer."""
+
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+    start: int
+    stop: int
+    offset: int
+
+    def view(self, buffer: Tensor) -> Tensor:
+        return buffer[self.offset : self.offset + (self.stop - self.start) * self.dtype.itemsize].view(self.dtype)
+
+    def of(self, whole: Tensor) -> Tensor:
+        return whole.detach().view(-1)[self.start : self.stop]
+
+
+def align(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def fill(
+    buffers: Sequence[Tensor],
+    shards: Iterable[Shard],
+    group: Any,
+    copy: Callable[[Tensor, Tensor], object] = Tensor.copy_,
+) -> Iterator[tuple[list[Piece], bool]]:
+    """Fills the byte buffers in turn. Yields what each holds, and whether it is the last.
+
+    Each rank of `group` casts its own elements into their places and leaves zeros elsewhere. Summed as integers, the
+    ranks' buffers then give every bit of the whole, in one collective and with no temporary.
+    """
+    shared, turns, size = group is not None and group.size() > 1, cycle(buffers), len(buffers[0])
+
+    def begin() -> Tensor:
+        return next(turns).zero_() if shared else next(turns)
+
+    def complete(used: Tensor) -> None:
+        if shared:
+            distributed.all_reduce(used.view(torch.int32), group=group)
+
+    pieces: list[Piece] = []
+    buffer, offset = begin(), 0
+    for name, shape, dtype, values, first in shards:
+        start = 0
+        while True:
+            if offset == size:
+                complete(buffer)
+                yield pieces, False
+                buffer, pieces, offset = begin(), [], 0
+            stop = min(shape.numel(), start + (size - offset) // dtype.itemsize)
+            pieces.append(Piece(name, shape, dtype, start, stop, offset))
+            low, high = max(start, first), min(stop, first + len(values))
+            if low < high:
+                copy(pieces[-1].view(buffer)[low - start : high - start], values[low - first : high - first])
+            offset, start = offset + align((stop - start) * dtype.itemsize), stop
+            if stop == shape.numel():
+                break
+    complete(buffer[:offset])
+    yield pieces, True

@@ -1,0 +1,72 @@
+"""Writes a model, split or not, as a folder that Transformers and vLLM load."""
+
+import copy
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rollout.errors import InputError
+from lightning_rollout.weights.architecture import architecture
+from lightning_rollout.weights.export import WRAPPED_AS, Export, peel, unwrap
+from lightning_rollout.weights.filling import fill
+from lightning_rollout.weights.shards import Shard
+
+_BUFFER_BYTES = 128 << 20
+ADAPTER_FOLDER = "adapter"
+
+
+def save_model(model: nn.Module, folder: Path, device: torch.device, writes: bool, merge: bool) -> None:
+    """All ranks call it, and the one that `writes` does. `device` is where they can gather."""
+    export, adapted = Export(model, device), hasattr(peel(model), "get_base_model")
+    whole = merge or not adapted
+    # Transformers applies an adapter that it finds beside full weights, which would then count twice.
+    if (other := folder / ("adapter_config.json" if whole else "config.json")).exists():
+        raise InputError(f"{folder} holds another kind of export ({other.name}). Use another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if not writes and export.layout.group is None:
+        return
+    if adapted:
+        shards = (
+            export.layout.shard(".".join(part for part in name.split(".") if part not in WRAPPED_AS), one, one.dtype)
+            for name, one in model.named_parameters()
+            if "lora_" in name or name.endswith("bias")
+        )
+        state = _gathered(shards, export.layout.group, device, folder if writes else None)
+        if writes:
+            destination = folder / ADAPTER_FOLDER if merge else folder
+            peel(model).save_pretrained(destination, state_dict=state, save_embedding_layers=False)
+    if whole:
+        dtype = max((parameter.dtype for parameter in model.parameters()), key=lambda dtype: dtype.itemsize)
+        state = _gathered(export.weights(dtype), export.layout.group, device, folder if writes else None)
+        if writes:
+            (folder / "model.safetensors").unlink(missing_ok=True)  # loaders would prefer it to new shards
+            _skeleton(model, dtype).save_pretrained(folder, state_dict=state)
+
+
+def _gathered(shards: Iterable[Shard], group: Any, device: torch.device, spill: Path | None) -> dict[str, Tensor]:
+    """Whole tensors in unnamed files, which the system can page out. Without `spill`, it only helps to gather."""
+    buffer, tensors = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device), {}
+    for pieces, _ in fill([buffer], shards, group):
+        for piece in pieces if spill else ():
+            if piece.start == 0:
+                with tempfile.NamedTemporaryFile(dir=spill) as file:
+                    # Claimed first, because a full disk under a mapping kills the process without a word.
+                    os.posix_fallocate(file.fileno(), 0, max(1, piece.shape.numel() * piece.dtype.itemsize))
+                    flat = torch.from_file(file.name, True, piece.shape.numel(), dtype=piece.dtype)
+                tensors[piece.name] = flat.view(piece.shape)
+            piece.of(tensors[piece.name]).copy_(piece.view(buffer))
+    return tensors
+
+
+def _skeleton(model: nn.Module, dtype: torch.dtype) -> Any:
+    """The same model without wrappers or weights, which knows the names that its checkpoints use."""
+    model_class, config = architecture(model, dtype)
+    with torch.device("meta"):
+        skeleton = model_class._from_config(config, dtype=dtype)
+    skeleton.generation_config = copy.deepcopy(unwrap(model).generation_config)
+    return skeleton

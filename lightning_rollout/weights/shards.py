@@ -1,0 +1,72 @@
+"""The part of each weight that this rank holds. Under FSDP, FSDP2 and ZeRO-3 alike it is one run of the flat tensor."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from lightning_rollout.errors import InputError
+
+
+class Shard(NamedTuple):
+    name: str
+    shape: torch.Size  # of the whole weight
+    dtype: torch.dtype  # to send it in
+    values: Tensor  # flat, and perhaps empty
+    start: int = 0  # where `values` begins in the flat whole
+
+    @classmethod
+    def whole(cls, name: str, tensor: Tensor, dtype: torch.dtype) -> "Shard":
+        return cls(name, tensor.shape, dtype, tensor.detach().reshape(-1))
+
+
+class Layout:
+    """How a model is split. Each element belongs to exactly one rank of `group`, which is None if nothing is split."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.group: Any = None
+        self._in_flat_parameters: dict[int, tuple[torch.Size, int]] = {}
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # after a pass without gradients, the root still shows its gathered copies
+            elif isinstance(module, FullyShardedDataParallel) and (handle := module._handle):
+                flat: Any = handle.flat_param
+                self.group = module.process_group if handle.uses_sharded_strategy else self.group
+                for parameter, shape, place in zip(flat._params, flat._shapes, flat._shard_param_infos, strict=True):
+                    self._in_flat_parameters[id(parameter)] = shape, place.intra_param_start_idx or 0
+        for parameter in model.parameters():
+            if isinstance(parameter, DTensor):
+                self.group = parameter.device_mesh.get_group(parameter.device_mesh.ndim - 1)
+            self.group = getattr(parameter, "ds_process_group", self.group)
+            if self.group is not None:
+                break
+        self._rank: int = 0 if self.group is None else self.group.rank()
+        self._ranks: int = 1 if self.group is None else self.group.size()
+
+    def shard(self, name: str, tensor: Any, dtype: torch.dtype) -> Shard:
+        shape, start = tensor.shape, 0
+        if isinstance(tensor, DTensor):
+            *outer, inner = tensor.placements
+            if not inner.is_shard(0) or not all(placement.is_replicate() for placement in outer):
+                raise InputError(f"{name} is split as {tensor.placements}. Only FSDP's split by rows is supported.")
+            values, start = tensor.to_local(), self._rank * -(-shape[0] // self._ranks) * shape[1:].numel()
+        elif hasattr(tensor, "ds_tensor"):
+            shape, start = tensor.ds_shape, self._rank * tensor.ds_tensor.ds_numel
+            values = tensor.ds_tensor[: max(0, shape.numel() - start)]  # without the padding
+        elif id(tensor) in self._in_flat_parameters:
+            values, (shape, start) = tensor, self._in_flat_parameters[id(tensor)]
+        else:  # all ranks have all of it
+            values = tensor.reshape(-1)[: 0 if self._rank else None]
+        return Shard(name, shape, dtype, values.detach().reshape(-1), start)
+
+    def gather(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """The whole of a small weight, in fp32."""
+        shard = self.shard("A weight", tensor, torch.float32)
+        if self._ranks == 1:
+            return shard.values.view(shard.shape).to(device, torch.float32)
+        whole = torch.zeros(shard.shape.numel(), dtype=torch.float32, device=device)
+        whole[shard.start :][: len(shard.values)] = shard.values
+        distributed.all_reduce(whole, group=self.group)
+        return whole.view(shard.shape)

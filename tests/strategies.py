@@ -1,0 +1,110 @@
+"""Every strategy by name, and one short run that must end alike under all of them. The GPU checks share it."""
+
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from peft import LoraConfig
+from safetensors.torch import load_file
+
+from lightning_rollout import ExportModel, PolicyModule
+from tests import tiny
+from tests.runs import fit
+
+GAP = "sampling/sampling_logp_difference/mean"
+
+
+class DeepSpeedOnCpu(DeepSpeedStrategy):
+    """Lightning refuses a CPU, which DeepSpeed itself takes."""
+
+    def setup_environment(self):
+        DDPStrategy.setup_environment(self)
+
+    def setup_distributed(self):
+        self.set_world_ranks()
+        self._init_deepspeed_distributed()
+
+    def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
+        import deepspeed
+
+        options = {"optimizer": optimizer, "lr_scheduler": lr_scheduler, "dist_init_required": False}
+        return deepspeed.initialize(model=model, config=self.config, **options)[:2]
+
+
+class FsdpOnCpu(FSDPStrategy):
+    """The Trainer refuses a CPU only for FSDPStrategy's own type."""
+
+    def lightning_module_state_dict(self):
+        return self.model.state_dict()  # FSDP crashes when it offloads to the CPU what is already there
+
+
+def make_strategy(name, device):
+    on_cpu = device.type == "cpu"
+    if name.startswith("zero"):
+        stage, offload = int(name[4]), name.endswith("offload")
+        buckets = dict.fromkeys(("allgather_bucket_size", "reduce_bucket_size"), 10_000)
+        options = {"offload_optimizer": offload, "offload_parameters": offload and stage == 3, **buckets}
+        strategy = (DeepSpeedOnCpu if on_cpu else DeepSpeedStrategy)(stage=stage, **options)
+        strategy.config["zero_optimization"]["stage3_param_persistence_threshold"] = 100  # else none is ever split
+        return strategy
+    fsdp = FsdpOnCpu if on_cpu else FSDPStrategy
+    return {"one": lambda: "auto", "ddp": DDPStrategy, "fsdp2": ModelParallelStrategy, "fsdp": fsdp}[name]()
+
+
+class ScaleSensitive(PolicyModule):
+    """With Adam's epsilon at 1, an update is about proportional to the gradient, and so shows any error in it."""
+
+    def configure_optimizers(self):
+        configured = super().configure_optimizers()
+        configured["optimizer"].param_groups[0]["eps"] = 1.0
+        return configured
+
+
+def save_model(folder, kind="llama"):
+    """The odd sizes do not split evenly between ranks."""
+    tiny.make_model(kind, vocab_size=tiny.VOCABULARY + 1, intermediate_size=96).save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def lora():
+    return LoraConfig(r=3, lora_alpha=12, target_modules=["q_proj", "v_proj", "up_proj", "down_proj"])
+
+
+def train(name, engine, source, folder, device, devices, module=None, rollout=None, **options):
+    """Seven prompts in threes, two batches to an update: ranks are uneven, one is empty, and an epoch ends early.
+
+    Leaves `step=<n>.ckpt` and the exported `model` in `folder`, and returns the largest logprob gap.
+    """
+    torch.manual_seed(0)
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1, enable_version_counter=False)
+    run = fit(
+        engine,
+        ScaleSensitive(source, **{"learning_rate": 1.0, "gradient_checkpointing": True} | (module or {})),
+        {"train": tiny.make_rows(7), "val": tiny.make_rows(3), "prompts_per_step": 3, "max_tokens_per_microbatch": 30},
+        rollout,
+        [saver, ExportModel(folder / "model")],
+        **{
+            "accelerator": device.type,
+            "devices": devices,
+            "strategy": make_strategy(name, device),
+            "max_steps": 3,
+            "accumulate_grad_batches": 2,
+            "gradient_clip_val": 0.8,
+            "enable_checkpointing": True,
+            "default_root_dir": folder,
+        }
+        | options,
+    )
+    return max(metrics[GAP] for metrics in run.metrics if GAP in metrics)
+
+
+def flat_weights(folder):
+    return torch.cat(
+        [tensor.float().flatten() for _, tensor in sorted(load_file(folder / "model.safetensors").items())]
+    )
+
+
+def update_error(source, folder, expected_folder):
+    """Between what two runs added to the weights."""
+    start = flat_weights(source)
+    return tiny.relative_error(*(flat_weights(run / "model") - start for run in (folder, expected_folder)))
