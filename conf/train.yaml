@@ -17,7 +17,7 @@ defaults:
 seed: 0
 ckpt_path: null
 paths:
-  output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}
+  output_dir: outputs/${run_name:}
 
 hydra:
   run:

@@ -1,6 +1,7 @@
 """The `lightning-rollout` command. Torch is imported only once Hydra has accepted the overrides."""
 
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,10 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_rollout.cli.launch import run_name
 from lightning_rollout.errors import InputError
+
+OmegaConf.register_new_resolver("run_name", cache(run_name), replace=True)
 
 
 def build(node: dict[str, Any], **objects: Any) -> Any:

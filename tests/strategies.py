@@ -5,6 +5,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from peft import LoraConfig
 from safetensors.torch import load_file
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+)
 
 from lightning_rollout import ExportModel, PolicyModule
 from tests import tiny
@@ -31,10 +37,18 @@ class DeepSpeedOnCpu(DeepSpeedStrategy):
 
 
 class FsdpOnCpu(FSDPStrategy):
-    """The Trainer refuses a CPU only for FSDPStrategy's own type."""
+    """The Trainer refuses a CPU only for FSDPStrategy's own type.
+
+    FSDP corrupts a state dict when it offloads to the CPU what is already there, so these do not offload.
+    """
 
     def lightning_module_state_dict(self):
-        return self.model.state_dict()  # FSDP crashes when it offloads to the CPU what is already there
+        return self.model.state_dict()
+
+    def optimizer_state(self, optimizer):
+        configs = (FullStateDictConfig(), FullOptimStateDictConfig(offload_to_cpu=False))
+        with FullyShardedDataParallel.state_dict_type(self.model, StateDictType.FULL_STATE_DICT, *configs):
+            return FullyShardedDataParallel.optim_state_dict(self.model, optimizer)
 
 
 def make_strategy(name, device):
@@ -60,8 +74,8 @@ class ScaleSensitive(PolicyModule):
 
 
 def save_model(folder, kind="llama"):
-    """The odd sizes do not split evenly between ranks."""
-    tiny.make_model(kind, vocab_size=tiny.VOCABULARY + 1, intermediate_size=96).save_pretrained(folder)
+    """In bf16, as published models are. The odd vocabulary does not split evenly between ranks."""
+    tiny.make_model(kind, vocab_size=tiny.VOCABULARY + 1).bfloat16().save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
     return folder
 
@@ -99,9 +113,8 @@ def train(name, engine, source, folder, device, devices, module=None, rollout=No
 
 
 def flat_weights(folder):
-    return torch.cat(
-        [tensor.float().flatten() for _, tensor in sorted(load_file(folder / "model.safetensors").items())]
-    )
+    tensors = load_file(folder / "model.safetensors")
+    return torch.cat([tensors[name].float().flatten() for name in sorted(tensors)])
 
 
 def update_error(source, folder, expected_folder):

@@ -1,5 +1,5 @@
 _target_: lightning_rollout.engines.make_engine
 name: auto
-sleep_level: 2
+sleep_level: null
 dtype: null
 buffer_bytes: 134217728

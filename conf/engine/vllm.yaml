@@ -1,6 +1,7 @@
 _target_: lightning_rollout.engines.make_engine
 name: vllm
-sleep_level: 2
+sleep_level: null
 dtype: null
 buffer_bytes: 134217728
+tensor_parallel_size: 1
 # Any other vLLM engine argument passes through: +engine.gpu_memory_utilization=0.5

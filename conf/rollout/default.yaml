@@ -15,3 +15,5 @@ pass_reward: 1.0
 reward_timeout: 120.0
 max_logprob_gap: 0.25
 log_completions_every_n_steps: 10
+offload: null
+replay_routing: false

@@ -83,6 +83,10 @@ class Engine(ABC):
         return self._spec.max_model_len if self.started else self._fixed_model_len
 
     @property
+    def records_routing(self) -> bool:
+        return self.started and self._spec.record_routing
+
+    @property
     def process(self) -> EngineProcess:
         if self._process is None:
             raise EngineError("The engine has not been started, has been closed, or belongs to another rank.")

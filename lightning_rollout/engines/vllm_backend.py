@@ -59,6 +59,8 @@ class VLLMBackend:
                 f"The trainer is on {spec.device.type}, which the installed vLLM cannot use "
                 f"(it found {current_platform.device_type or 'no device'}). Use engine='transformers'."
             )
+        if spec.record_routing and spec.device.type == "cpu":
+            raise InputError("vLLM reports its routing only on a GPU. Use engine='transformers' for `replay_routing`.")
         folder = _claim_cache_folder()
         os.environ["VLLM_CACHE_ROOT"] = str(folder)
         spec.config.save_pretrained(folder / "model")

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from torch import nn
 
 from lightning_rollout.engines import Engine
+from lightning_rollout.errors import InputError
 from lightning_rollout.memory import release_cached_memory
 from lightning_rollout.training.offload import Offload, local, optimized, optimizer_tensors, weight_tensors
 from lightning_rollout.training.strategies import world
@@ -26,6 +27,8 @@ class ColocatedEngine:
     def start(self, max_model_len: int, record_routing: bool) -> None:
         engine, trainer = self._engine, self._trainer
         if self._borrowed:
+            if record_routing and not engine.records_routing:
+                raise InputError("`replay_routing` needs an engine that was started with `record_routing=True`.")
             engine.forget_base()  # a checkpoint may have changed it
             return
         log_dir = trainer.log_dir or trainer.default_root_dir

@@ -51,9 +51,9 @@ class LazyModelModule(LightningModule):
         return super().named_modules(*args, **kwargs)
 
     @override
-    def named_children(self) -> Iterator[Any]:
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._read_unless_launching()
-        return super().named_children()
+        return super()._apply(*args, **kwargs)
 
     @override
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Memory that two processes map on a CPU. It has no name, so nothing is left in /dev/shm."""
 
+import ctypes
 import mmap
 import os
 from multiprocessing.connection import Connection
@@ -8,6 +9,7 @@ from multiprocessing.reduction import recv_handle, send_handle
 import torch
 from torch import Tensor
 
+_MFD_CLOEXEC = 1
 _SERIAL_ELEMENTS = 32_000  # just below the size at which torch starts threads
 
 
@@ -18,7 +20,8 @@ class SharedMemory:
 
     @classmethod
     def allocate(cls, size: int, device: torch.device) -> "SharedMemory":
-        descriptor = os.memfd_create("lightning-rollout-staging")
+        # Not `os.memfd_create`, which conda's builds of Python lack.
+        descriptor = ctypes.CDLL(None).memfd_create(b"lightning-rollout-staging", _MFD_CLOEXEC)
         os.ftruncate(descriptor, size)
         return cls(descriptor, size)
 

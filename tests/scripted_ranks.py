@@ -1,0 +1,162 @@
+"""Scripts for two ranks. Each runs many cases on one engine, since starting processes takes most of the time."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import closing
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import torch
+from peft import get_peft_model
+from torch import distributed
+from transformers import AutoModelForCausalLM
+
+from lightning_rollout import PolicyModule, TransformersEngine, VLLMEngine, reference_logprobs, token_logprobs
+from lightning_rollout.data.packing import pack
+from lightning_rollout.errors import EngineError, LogprobGapError, RewardError
+from lightning_rollout.records import Sampling
+from lightning_rollout.training import sharding
+from lightning_rollout.weights.export import Export
+from lightning_rollout.weights.staging import WeightSender
+from tests import strategies, tiny
+from tests.runs import fit
+from tests.tiny import CPU
+
+RANK = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
+
+
+def load(source):
+    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def started(engine, source, **options):
+    engine.start(load(source), 64, **options)
+    return closing(engine)
+
+
+def report(name, value):
+    Path(f"{name}-{RANK}.json").write_text(json.dumps(value))
+
+
+def run_cases(engine, source, cases, devices):
+    """A case is a strategy and perhaps a variant, as in "zero3+lora"."""
+    gaps = {}
+    for case in cases:
+        name, _, variant = case.partition("+")
+        options = {
+            "": {},
+            "lora": {"module": {"peft_config": strategies.lora()}},
+            "bf16": {"precision": "bf16-mixed", "max_steps": 1},
+            "offload": {"rollout": {"offload": "all"}},
+            "moe": {"rollout": {"replay_routing": True}},
+            "resumed": {"ckpt_path": Path(name, "step=1.ckpt")},
+        }[variant]
+        gaps[case] = strategies.train(name, engine, source, Path(case), CPU, devices, **options)
+    return gaps
+
+
+def train_then_die_while_saving(*cases):
+    with started(TransformersEngine(buffer_bytes=5000), "moe", record_routing=True) as engine:
+        gaps = run_cases(engine, "moe", [case for case in cases if case.endswith("moe")], 2)
+    with started(TransformersEngine(buffer_bytes=5000), "llama") as engine:
+        report("gaps", gaps | run_cases(engine, "llama", [case for case in cases if not case.endswith("moe")], 2))
+        report("loading", {name: loading(engine, name) for name in ("fsdp2", "fsdp", "zero3")})
+        trainer = fit(engine, PolicyModule("llama", 0.1), **two_ranks("fsdp2")).trainer
+        # The shards are written by then, and the rest of the checkpoint is not.
+        with mock.patch("torch.save", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
+            trainer.save_checkpoint("fsdp2/step=1.ckpt")
+
+
+def two_ranks(name):
+    return {"devices": 2, "strategy": strategies.make_strategy(name, CPU)}
+
+
+def loading(engine, name):
+    """The share of the model that this rank has when sharding begins, and how far the reference is from the base."""
+
+    def measure(module):
+        own = [one for name, one in module.model.named_parameters() if "lora_" not in name]
+        held = sum(one.untyped_storage().nbytes() + one.share.nbytes for one in own)
+        found["share"] = held / sum(one.numel() * 4 for one in own)
+        sharding.shard_model(module)
+
+    found, module = {}, PolicyModule("llama", 0.1, peft_config=strategies.lora())
+    with mock.patch("lightning_rollout.module.shard_model", measure):
+        fit(engine, module, **two_ranks(name))
+    (microbatch,) = pack(tiny.make_samples(longest=9), Sampling(1), 1.0, 4096)
+    with torch.no_grad():
+        base = token_logprobs(load("llama"), microbatch)
+        found["reference"] = (reference_logprobs(module.model, microbatch) - base).abs().max().item()
+        found["policy"] = (token_logprobs(module.model, microbatch) - base).abs().max().item()
+    return found
+
+
+def resume_then_fail(*cases):
+    with started(TransformersEngine(buffer_bytes=5000), "llama") as engine:
+        report("resumed", run_cases(engine, "llama", cases, 2))
+        failures = {fault.__name__: failure(fault, engine) for fault in (bad_reward, wrong_weights, killed_mid_sync)}
+    report("failures", failures)
+
+
+def failure(fault, engine):
+    try:
+        fault(engine)
+    except (EngineError, LogprobGapError, RewardError) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def bad_reward(engine):
+    def only_on_rank_1(completion_ids):
+        return [1 / (1 - RANK)] * len(completion_ids)
+
+    fit(engine, PolicyModule("llama"), rollout={"reward_funcs": only_on_rank_1}, **two_ranks("fsdp2"))
+
+
+def wrong_weights(engine):
+    """One token in twenty would not move a mean over all engines past the limit."""
+    weights, generate = Export.weights, engine.generate
+
+    def scrambled(*args, **kwargs):
+        return (shard._replace(values=shard.values.flip(0)) for shard in weights(*args, **kwargs))
+
+    async def briefly(prompt_ids, sampling, seed):
+        return await generate(prompt_ids, Sampling(2 if RANK else 40), seed)
+
+    with (
+        mock.patch.object(Export, "weights", scrambled if RANK else weights),
+        mock.patch.object(engine, "generate", briefly),
+    ):
+        fit(engine, PolicyModule("llama"), rollout={"num_generations": 16}, **two_ranks("ddp"))
+
+
+def killed_mid_sync(engine):
+    send = WeightSender.send
+
+    def killing(sender, shards, group):
+        def after_five():
+            for count, shard in enumerate(shards):
+                if count == 5 and RANK:
+                    psutil.Process(engine.process.pid).children()[0].kill()
+                yield shard
+
+        send(sender, after_five(), group)
+
+    with mock.patch.object(WeightSender, "send", killing):
+        fit(engine, PolicyModule("llama"), **two_ranks("fsdp2"))
+
+
+def tensor_parallel(*cases):
+    distributed.init_process_group("gloo")
+    engine = VLLMEngine(tensor_parallel_size=2, kv_cache_memory_bytes=1 << 26, buffer_bytes=20_000)
+    engine.start(get_peft_model(load("llama"), strategies.lora()), 64)
+    with closing(engine):
+        gaps = run_cases(engine, "llama", cases, 2)
+        run = fit(engine, PolicyModule("llama"), **two_ranks("ddp"))
+        report("parallel", {"gaps": gaps, "rows": run.rows})
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,153 @@
+"""DDP, FSDP2, FSDP and ZeRO on two ranks, against one process."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lightning_rollout import TransformersEngine
+from tests import strategies, tiny
+from tests.scripted_ranks import load, run_cases, started
+
+NAMES = ["ddp", "fsdp2", "fsdp", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
+SHARDED = ["fsdp2", "fsdp", "zero3"]
+CASES = [
+    *NAMES,
+    *(f"{name}+{variant}" for variant in ("lora", "offload", "moe") for name in ("ddp", *SHARDED, "zero2")),
+]
+IN_BF16 = [f"{name}+bf16" for name in (*SHARDED, "zero1", "zero2")]
+SCRIPT = ["-m", "tests.scripted_ranks"]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
+
+
+def torchrun(folder, *arguments):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    return subprocess.run([sys.executable, *launcher, *SCRIPT, *arguments], env=ENVIRONMENT, cwd=folder).returncode
+
+
+def like_srun(folder, *arguments):
+    """Two tasks with the variables that `srun` sets."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    job = {"NTASKS": 2, "NTASKS_PER_NODE": 2, "JOB_ID": 7, "JOB_NAME": "test", "NODEID": 0, "NODELIST": "127.0.0.1"}
+    tasks = []
+    for rank in range(2):
+        variables = {f"SLURM_{name}": str(value) for name, value in (job | {"PROCID": rank, "LOCALID": rank}).items()}
+        environment = ENVIRONMENT | variables | {"MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
+        tasks.append(subprocess.Popen([sys.executable, *SCRIPT, *arguments], env=environment, cwd=folder))
+    try:
+        return [task.wait(300) for task in tasks]
+    finally:
+        for task in tasks:
+            task.kill()
+
+
+def reports(folder, name):
+    return [json.loads((folder / f"{name}-{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """With the models, and what one process makes of them."""
+    folder = tmp_path_factory.mktemp("strategies")
+    with chdir(folder):
+        for source, kind, cases in (
+            ("llama", "llama", ["one", "one+lora", "one+bf16"]),
+            ("moe", "qwen3_moe", ["one+moe"]),
+        ):
+            strategies.save_model(source, kind)
+            with started(TransformersEngine(), source, record_routing=source == "moe") as engine:
+                run_cases(engine, source, cases, 1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def trained(folder):
+    assert torchrun(folder, "train_then_die_while_saving", *CASES, *IN_BF16) != 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def resumed(trained):
+    assert like_srun(trained, "resume_then_fail", *(f"{name}+resumed" for name in NAMES)) == [0, 0]
+    return trained
+
+
+def error_against_one_process(folder, case):
+    variant = case.partition("+")[2]
+    expected = folder / (f"one+{variant}" if variant in ("lora", "moe", "bf16") else "one")
+    return strategies.update_error(folder / ("moe" if variant == "moe" else "llama"), folder / case, expected)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_three_updates_are_those_of_one_process_and_the_engines_follow(trained, case):
+    assert error_against_one_process(trained, case) < 1e-4
+    assert max(gaps[case] for gaps in reports(trained, "gaps")) < 1e-4
+
+
+@pytest.mark.parametrize("case", IN_BF16)
+def test_an_update_in_bf16_is_that_of_one_process(trained, case):
+    assert error_against_one_process(trained, case) < 0.1
+    assert max(gaps[case] for gaps in reports(trained, "gaps")) < 0.05
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_a_rank_loads_only_its_share(trained, name):
+    assert all(0.5 <= rank[name]["share"] < 0.51 for rank in reports(trained, "loading"))
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_the_reference_is_the_base_without_the_adapter(trained, name):
+    assert all(rank[name]["reference"] < 1e-4 and rank[name]["policy"] > 0.1 for rank in reports(trained, "loading"))
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_an_export_loads_merged_and_as_an_adapter(trained, name):
+    exported, ids = trained / f"{name}+lora" / "model", torch.tensor([[3, 9, 20, 7]])
+    merged, found = AutoModelForCausalLM.from_pretrained(exported, output_loading_info=True)
+    assert not any(found.values())
+    adapted = PeftModel.from_pretrained(load(trained / "llama"), exported / "adapter")
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
+    assert AutoTokenizer.from_pretrained(exported).chat_template == tiny.TEMPLATE
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_killed_run_resumes_to_the_same_bits(resumed, name):
+    """For FSDP2, the kill came while this very checkpoint was being overwritten."""
+    assert (resumed / "fsdp2" / ".step=1.ckpt.saving").exists()
+    ends = [strategies.flat_weights(resumed / case / "model") for case in (name, f"{name}+resumed")]
+    assert torch.equal(*ends)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "cause"),
+    [
+        ("bad_reward", "RewardError", "only_on_rank_1"),
+        ("wrong_weights", "LogprobGapError", "does not hold the trainer's weights"),
+        ("killed_mid_sync", "EngineError", "process is gone"),
+    ],
+)
+def test_a_fault_on_one_rank_ends_both_with_its_cause(resumed, fault, kind, cause):
+    for failures in reports(resumed, "failures"):
+        assert failures[fault].startswith(kind)
+        assert cause in failures[fault]
+
+
+def test_one_vllm_engine_spans_both_ranks(folder, tmp_path):
+    cases = ["ddp", "fsdp2", "zero1", "zero2", "zero3", "fsdp2+lora", "zero3+lora"]
+    (tmp_path / "llama").symlink_to(folder / "llama")
+    assert torchrun(tmp_path, "tensor_parallel", *cases) == 0
+    first, second = reports(tmp_path, "parallel")
+    assert list(first["gaps"]) == cases
+    assert max(first["gaps"].values()) < 1e-3
+    for ours, theirs in zip(first["rows"], second["rows"], strict=True):
+        assert ours and theirs and len({*ours, *theirs}) == 4
