@@ -32,9 +32,9 @@ bench: install
 # Installs nothing where a Python already has what the checks need, so it works without a network.
 gpu-check:
 	@for python in $(BIN)/python $(PYTHON); do \
-		$$python -c 'import lightning, torch, transformers' 2>/dev/null && exec $$python -m tests.gpu_check; \
+		$$python -c 'import lightning, peft, torch, transformers' 2>/dev/null && exec $$python -m tests.gpu_check; \
 	done; \
-	$(MAKE) .venv/train-installed && $(BIN)/python -m tests.gpu_check
+	$(MAKE) install && $(BIN)/python -m tests.gpu_check
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -12,7 +12,6 @@ import psutil
 import torch
 from peft import get_peft_model
 from torch import distributed
-from transformers import AutoModelForCausalLM
 
 from lightning_rollout import PolicyModule, TransformersEngine, VLLMEngine, reference_logprobs, token_logprobs
 from lightning_rollout.data.packing import pack
@@ -23,39 +22,14 @@ from lightning_rollout.weights.export import Export
 from lightning_rollout.weights.staging import WeightSender
 from tests import strategies, tiny
 from tests.runs import fit
+from tests.strategies import load, run_cases, started
 from tests.tiny import CPU
 
 RANK = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
 
 
-def load(source):
-    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-
-
-def started(engine, source, **options):
-    engine.start(load(source), 64, **options)
-    return closing(engine)
-
-
 def report(name, value):
     Path(f"{name}-{RANK}.json").write_text(json.dumps(value))
-
-
-def run_cases(engine, source, cases, devices):
-    """A case is a strategy and perhaps a variant, as in "zero3+lora"."""
-    gaps = {}
-    for case in cases:
-        name, _, variant = case.partition("+")
-        options = {
-            "": {},
-            "lora": {"module": {"peft_config": strategies.lora()}},
-            "bf16": {"precision": "bf16-mixed", "max_steps": 1},
-            "offload": {"rollout": {"offload": "all"}},
-            "moe": {"rollout": {"replay_routing": True}},
-            "resumed": {"ckpt_path": Path(name, "step=1.ckpt")},
-        }[variant]
-        gaps[case] = strategies.train(name, engine, source, Path(case), CPU, devices, **options)
-    return gaps
 
 
 def train_then_die_while_saving(*cases):

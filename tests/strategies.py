@@ -1,5 +1,9 @@
 """Every strategy by name, and one short run that must end alike under all of them. The GPU checks share it."""
 
+from contextlib import closing
+from pathlib import Path
+from unittest import mock
+
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
@@ -11,6 +15,7 @@ from torch.distributed.fsdp import (
     FullyShardedDataParallel,
     StateDictType,
 )
+from transformers import AutoModelForCausalLM
 
 from lightning_rollout import ExportModel, PolicyModule
 from tests import tiny
@@ -29,11 +34,11 @@ class DeepSpeedOnCpu(DeepSpeedStrategy):
         self.set_world_ranks()
         self._init_deepspeed_distributed()
 
-    def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
-        import deepspeed
+    def init_deepspeed(self):
+        from deepspeed import initialize
 
-        options = {"optimizer": optimizer, "lr_scheduler": lr_scheduler, "dist_init_required": False}
-        return deepspeed.initialize(model=model, config=self.config, **options)[:2]
+        with mock.patch("deepspeed.initialize", lambda args, **rest: initialize(**rest)):  # `args` names a GPU
+            super().init_deepspeed()
 
 
 class FsdpOnCpu(FSDPStrategy):
@@ -112,12 +117,40 @@ def train(name, engine, source, folder, device, devices, module=None, rollout=No
     return max(metrics[GAP] for metrics in run.metrics if GAP in metrics)
 
 
+def load(source):
+    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def started(engine, source, device=tiny.CPU, **options):
+    engine.start(load(source).to(device), 64, **options)
+    return closing(engine)
+
+
+def run_cases(engine, source, cases, devices, device=tiny.CPU):
+    """A case is a strategy and perhaps a variant, as in "zero3+lora"."""
+    gaps = {}
+    for case in cases:
+        name, _, variant = case.partition("+")
+        options = {
+            "": {},
+            "lora": {"module": {"peft_config": lora()}},
+            "bf16": {"precision": "bf16-mixed", "max_steps": 1},
+            "offload": {"rollout": {"offload": "all"}},
+            "moe": {"rollout": {"replay_routing": True}},
+            "resumed": {"ckpt_path": Path(name, "step=1.ckpt")},
+        }[variant]
+        gaps[case] = train(name, engine, source, Path(case), device, devices, **options)
+    return gaps
+
+
 def flat_weights(folder):
     tensors = load_file(folder / "model.safetensors")
     return torch.cat([tensors[name].float().flatten() for name in sorted(tensors)])
 
 
-def update_error(source, folder, expected_folder):
-    """Between what two runs added to the weights."""
-    start = flat_weights(source)
-    return tiny.relative_error(*(flat_weights(run / "model") - start for run in (folder, expected_folder)))
+def error_against_one_process(folder, case):
+    """Between what the two runs added to the weights."""
+    variant = case.partition("+")[2]
+    start = flat_weights(folder / ("moe" if variant == "moe" else "llama"))
+    runs = (case, f"one+{variant}" if variant in ("lora", "moe", "bf16") else "one")
+    return tiny.relative_error(*(flat_weights(folder / run / "model") - start for run in runs))

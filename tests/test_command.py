@@ -15,6 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from lightning import Trainer
 from omegaconf import OmegaConf
 
+from lightning_rollout.cli.launch import run_name
 from lightning_rollout.train import train
 from tests import tiny
 
@@ -88,6 +89,40 @@ def test_two_devices_share_one_output_folder(model_folder):
     )
     (folder,) = Path("runs").iterdir()
     assert {"metrics.csv", "model", "engine-0.log", "engine-1.log"} <= {file.name for file in folder.iterdir()}
+
+
+def test_lora_under_fsdp2_from_torchrun_with_a_late_rank(model_folder):
+    Path("late.py").write_text(
+        "import os, time\nfrom lightning_rollout.train import main\ntime.sleep(2 * int(os.environ['RANK']))\nmain()"
+    )
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "late.py",
+    ]
+    overrides = ["trainer=fsdp", "model=lora", "callbacks=export", "callbacks.export.every_n_train_steps=1"]
+    where = ["trainer.devices=2", "trainer.accelerator=cpu", "paths.output_dir=runs/${run_name:}"]
+    tiny_run(model_folder, *overrides, *where, command=[sys.executable, *launcher])
+    (folder,) = Path("runs").iterdir()
+    for export in ("model", "exports", "exports/step-1"):
+        assert {"model.safetensors", "adapter", "tokenizer.json"} <= {file.name for file in (folder / export).iterdir()}
+
+
+def test_zero_3_from_lightnings_launcher(model_folder):
+    strategy = ["trainer=deepspeed", "trainer.strategy._target_=tests.strategies.DeepSpeedOnCpu"]
+    where = ["trainer.devices=2", "trainer.accelerator=cpu", "rollout.offload=all"]
+    tiny_run(model_folder, *strategy, *where, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert max(logged("sampling/sampling_logp_difference/mean")) < 0.05
+    assert Path("out/model/model.safetensors").exists()
+
+
+def test_the_tasks_of_a_slurm_step_agree_on_the_runs_name(monkeypatch):
+    for name, value in {"SLURM_JOB_ID": "81", "SLURM_STEP_ID": "2", "SLURM_NTASKS": "16"}.items():
+        monkeypatch.setenv(name, value)
+    assert run_name() == "slurm-81.2"
 
 
 @pytest.mark.parametrize(

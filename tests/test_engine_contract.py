@@ -127,7 +127,9 @@ def test_a_request_that_does_not_fit_is_refused(engine):
         (TransformersEngine, "gemma2", False),
         (TransformersEngine, "gpt2", True),
         (VLLMEngine, "qwen2", False),
+        (VLLMEngine, "qwen3", True),
         (VLLMEngine, "qwen3_moe", False),
+        (VLLMEngine, "gemma3_text", True),
     ],
 )
 def test_other_models_in_bf16_and_then_a_model_that_does_not_match(engine_class, kind, tied):
@@ -145,7 +147,7 @@ def test_other_models_in_bf16_and_then_a_model_that_does_not_match(engine_class,
             model.surplus = torch.nn.Linear(40, 40)
         else:
             del model.model.norm
-        with pytest.raises(EngineError, match="surplus.weight" if tied else "model.norm.weight"):
+        with pytest.raises(EngineError, match="surplus" if tied else "model.norm.weight"):
             engine.load_weights(model, 2)
         with pytest.raises(EngineError, match="closed"):
             tiny.generate(engine, PROMPTS, SAMPLED)

@@ -7,21 +7,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_rollout import TransformersEngine
 from tests import gpu_check
 
 
 @pytest.mark.parametrize(
-    ("check", "arguments", "finding"),
+    ("name", "finding"),
     [
-        (gpu_check.check_transfer, (), "bit for bit"),
-        (gpu_check.check_gradients, ("gemma2",), "relative error"),
-        (gpu_check.check_sleep_and_sync, (TransformersEngine,), "sleep frees"),
-        (gpu_check.check_learning, (TransformersEngine,), "reward"),
+        ("transfer", "bit for bit"),
+        ("gradients-gemma2", "relative error"),
+        ("sleep-transformers", "sleep frees"),
+        ("learning-transformers", "reward"),
+        ("fsdp-lora", "error in the update"),
+        ("adapter", "stale weights"),
     ],
 )
-def test_the_check_holds_on_a_cpu(check, arguments, finding):
-    assert finding in check(torch.device("cpu"), *arguments)
+def test_the_check_holds_on_this_machine(name, finding):
+    assert finding in gpu_check.CHECKS[name][0](torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

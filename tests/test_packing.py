@@ -50,3 +50,13 @@ def test_the_budget_of_padded_rows_counts_the_prompt_in_every_row():
     samples = samples_of([([0] * 9, [answer, 0]) for answer in range(6)])
     assert len(pack(samples, Sampling(1), 1.0, 20)) == 1
     assert len(pack(samples, Sampling(1), 1.0, 20, padded=True)) == 3
+
+
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@given(st.lists(st.integers(0, 5000), min_size=1, max_size=40), st.integers(1, 9))
+def test_balanced_ranks_differ_by_no_more_than_the_last_group_given(costs, ranks):
+    owners = assign(costs, ranks)
+    shares = [[cost for cost, owner in zip(costs, owners, strict=True) if owner == rank] for rank in range(ranks)]
+    assert sum(map(len, shares)) == len(costs)
+    lightest = min(map(sum, shares))
+    assert all(sum(share) - min(filter(None, share), default=0) <= lightest for share in shares)

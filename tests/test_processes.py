@@ -79,7 +79,10 @@ def test_two_ranks_under_torchrun_give_the_one_process_gradient(script_environme
     for arguments in ([*SCRIPT, "distributed", "1"], [*launcher, *SCRIPT, "distributed", "2"]):
         subprocess.run([sys.executable, *arguments], env=script_environment, check=True)
     alone, first, second = (torch.load(f"{name}.pt") for name in ("1-0", "2-0", "2-1"))
-    assert [len(rows) for rows in second["rows"]] == [1, 1, 0]
+    assert [sorted(ours + theirs) for ours, theirs in zip(first["rows"], second["rows"], strict=True)] == [
+        sorted(rows) for rows in alone["rows"]
+    ]
+    assert not second["rows"][-1]
     assert first["passes"] == second["passes"]
     assert any("rare" in metrics for metrics in alone["metrics"])
     for rank in (first, second):
@@ -107,6 +110,28 @@ def test_the_engine_sees_its_ranks_gpu_and_no_launcher(listed, index, expected):
     environment = engine_environment(trainer, [torch.device("cuda", index)])
     assert environment.keys() == {"HF_HOME", "CUDA_VISIBLE_DEVICES", "PYTHONPATH"}
     assert environment["CUDA_VISIBLE_DEVICES"] == expected
+
+
+def test_a_tensor_parallel_engine_sees_its_teams_gpus_in_their_order():
+    team = [torch.device("cuda", index) for index in (2, 3)]
+    assert engine_environment({"CUDA_VISIBLE_DEVICES": "7,6,5,4"}, team)["CUDA_VISIBLE_DEVICES"] == "5,4"
+
+
+def test_a_tensor_parallel_size_that_does_not_divide_the_ranks_is_refused():
+    with pytest.raises(InputError, match="must divide the Trainer's 1 ranks"):
+        fit(VLLMEngine(tensor_parallel_size=2))
+
+
+def test_an_engine_whose_supervisor_was_killed_still_closes():
+    engine = TransformersEngine()
+    engine.start(tiny.make_model(), 64)
+    (server,) = psutil.Process(engine.process.pid).children()
+    os.kill(engine.process.pid, signal.SIGKILL)
+    engine.close()
+    deadline = time.monotonic() + 10
+    while alive(server) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not alive(server)
 
 
 @pytest.mark.parametrize("during", ["generation", "sync"])

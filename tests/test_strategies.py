@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_rollout import TransformersEngine
 from tests import strategies, tiny
-from tests.scripted_ranks import load, run_cases, started
+from tests.strategies import error_against_one_process, load, run_cases, started
 
 NAMES = ["ddp", "fsdp2", "fsdp", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 SHARDED = ["fsdp2", "fsdp", "zero3"]
@@ -80,12 +80,6 @@ def trained(folder):
 def resumed(trained):
     assert like_srun(trained, "resume_then_fail", *(f"{name}+resumed" for name in NAMES)) == [0, 0]
     return trained
-
-
-def error_against_one_process(folder, case):
-    variant = case.partition("+")[2]
-    expected = folder / (f"one+{variant}" if variant in ("lora", "moe", "bf16") else "one")
-    return strategies.update_error(folder / ("moe" if variant == "moe" else "llama"), folder / case, expected)
 
 
 @pytest.mark.parametrize("case", CASES)

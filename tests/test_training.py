@@ -9,7 +9,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from peft import LoraConfig
@@ -243,6 +243,25 @@ def test_a_resumed_run_equals_an_unbroken_one(transformers_engine, stop, saved, 
     torch.testing.assert_close(resumed.module.state_dict(), whole.module.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("moment", ["on_train_batch_start", "on_train_batch_end", "on_validation_end"])
+@pytest.mark.parametrize("batches_done", [1, 4, 7])
+def test_a_checkpoint_from_within_an_update_redoes_its_batches(transformers_engine, moment, batches_done):
+    def save(trainer, *_):
+        if trainer.fit_loop.epoch_loop.batch_progress.total.processed == batches_done:
+            trainer.save_checkpoint("within.ckpt")
+
+    def run(**options):
+        data = {"train": tiny.make_rows(20), "val": tiny.make_rows(2)}
+        return fit(
+            transformers_engine, data=data, accumulate_grad_batches=3, max_steps=4, val_check_interval=1, **options
+        )
+
+    whole = run(callbacks=[LambdaCallback(**{moment: save})])
+    resumed = run(ckpt_path="within.ckpt")
+    assert resumed.rows == whole.rows[{1: 0, 4: 3, 7: 5}[batches_done] :]
+    torch.testing.assert_close(resumed.module.state_dict(), whole.module.state_dict(), atol=0, rtol=0)
+
+
 def test_checkpoint_format_1_is_what_is_written_and_a_later_one_is_refused(transformers_engine):
     fit(transformers_engine, rollout={"seed": 7}, max_steps=1).trainer.save_checkpoint("a.ckpt")
     checkpoint = torch.load("a.ckpt", weights_only=True)
@@ -329,3 +348,26 @@ def test_fit_works_under_a_running_event_loop_as_in_a_notebook(transformers_engi
         return fit(transformers_engine)
 
     assert asyncio.run(cell()).trainer.global_step == 2
+
+
+@pytest.mark.parametrize(("offload", "away"), [(None, []), ("optimizer", ["state"]), ("all", ["state", "weights"])])
+def test_offloaded_tensors_have_no_memory_while_the_engine_is_awake_and_return_after_an_error(
+    transformers_engine, offload, away
+):
+    def look(completion_ids, trainer_state):
+        if trainer_state.global_step:
+            tensors = {"state": module.trainer.optimizers[0].state[weight]["exp_avg"], "weights": weight}
+            raise KeyError([name for name, tensor in tensors.items() if not tensor.untyped_storage().nbytes()])
+        return tiny.low_tokens(completion_ids)
+
+    module = make_module()
+    weight = module.model.lm_head.weight
+    with pytest.raises(RuntimeError) as raised:
+        fit(transformers_engine, module, rollout={"reward_funcs": look, "offload": offload})
+    assert raised.value.__cause__.args == (away,)
+    assert torch.equal(weight, fit(transformers_engine, max_steps=1).module.model.lm_head.weight)
+
+
+def test_a_quantised_model_is_refused(transformers_engine):
+    with pytest.raises(InputError, match="quantised"):
+        fit(transformers_engine, make_module(tiny.make_model(quantization_config={"quant_method": "fp8"})))

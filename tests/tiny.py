@@ -86,7 +86,7 @@ def low_tokens(completion_ids, **_):
 
 @torch.no_grad()
 def perturb(model, scale=0.1):
-    for parameter in model.parameters():
+    for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
         parameter.add_(torch.randn_like(parameter), alpha=scale)
 
 

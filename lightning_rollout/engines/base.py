@@ -83,6 +83,11 @@ class Engine(ABC):
         return self._spec.max_model_len if self.started else self._fixed_model_len
 
     @property
+    def serves_adapter(self) -> bool:
+        """Whether the weights that it holds are a frozen base and a LoRA adapter, and not the two merged."""
+        return self._base_of is not None
+
+    @property
     def records_routing(self) -> bool:
         return self.started and self._spec.record_routing
 
@@ -171,7 +176,7 @@ class Engine(ABC):
         if self._asleep:
             self.wake_kv_cache()  # vLLM cannot fall asleep when half awake
         self._wait_until_idle()
-        before, level = free_bytes(self._device), self.sleep_level or (1 if self._base_of else 2)
+        before, level = free_bytes(self._device), self.sleep_level or (1 if self.serves_adapter else 2)
         self._call("sleep", level)
         self._freed_bytes = max(0, free_bytes(self._device) - before)
         self._asleep = {"weights", "kv_cache"}
