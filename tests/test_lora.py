@@ -74,7 +74,7 @@ def test_a_base_that_also_trains_is_merged_and_the_old_adapter_is_gone(serving, 
 
 
 def test_training_sends_only_the_adapter_after_the_first_step(serving, sent):
-    module = make_module(learning_rate=0.01, peft_config=uneven_adapter())
+    module = make_module(learning_rate=0.03, peft_config=uneven_adapter())
     run = fit(serving, module, max_steps=3, accelerator=tiny.DEVICE)
     assert sent == [False, True, True, True]
     assert run.metrics[-1][GAP] < 0.06
@@ -82,7 +82,7 @@ def test_training_sends_only_the_adapter_after_the_first_step(serving, sent):
 
 
 def test_an_adapter_that_vllm_cannot_serve_is_merged(sent):
-    model = get_peft_model(tiny.make_model("gpt2"), LoraConfig(fan_in_fan_out=True))
+    model = get_peft_model(tiny.make_model("gpt2"), LoraConfig(fan_in_fan_out=True)).eval()
     with running(model) as engine:
         assert max(gap_after_a_change(engine, model) for _ in range(2)) < 0.06
     assert sent == [False, False]

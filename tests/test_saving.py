@@ -88,6 +88,10 @@ def test_vllm_serve_loads_what_the_callback_exports(transformers_engine):
     small = ["--enforce-eager", "--kv-cache-memory-bytes=67108864", "--gpu-memory-utilization=0.1"]
     command = [Path(sys.executable).with_name("vllm"), "serve", "out", "--host=127.0.0.1", f"--port={port}", *small]
     environment = VLLMEngine().environment([CPU if tiny.DEVICE == "cpu" else torch.device("cuda:0")])
+    # The command looks its version up under the name `vllm`, which the CPU build lacks.
+    Path("site/vllm-0.dist-info").mkdir(parents=True)
+    Path("site/vllm-0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0")
+    environment["PYTHONPATH"] += os.pathsep + os.path.abspath("site")
     request = {"prompt": IDS[0].tolist(), "max_tokens": 24, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
     with subprocess.Popen(command, env=environment) as server:
         try:

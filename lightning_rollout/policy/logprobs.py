@@ -87,10 +87,12 @@ def in_place_of_head(model: nn.Module, inputs: Inputs, compute: Callable[[nn.Mod
     """
     head, taken = unwrap(model).get_output_embeddings(), []
 
+    @torch.compiler.disable
     def take(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
         taken.append(arguments[0].flatten(0, 1).index_select(0, inputs.sources))
         return arguments[0].detach()[:, :0]
 
+    @torch.compiler.disable
     def replace(*_: Any) -> Tensor:
         taken.append(compute(head, taken.pop()))
         return taken[0].flatten()[None, :1, None].clone()

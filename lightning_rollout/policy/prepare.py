@@ -71,7 +71,8 @@ def check_exportable(model: nn.Module) -> None:
 def check_head(model: nn.Module, device: torch.device) -> None:
     """The chunked head must give the model's own logprobs."""
     arguments, transform = {"input_ids": _probe(model, device).input_ids[None]}, LogitTransform.of(unwrap(model).config)
-    logits = model(**arguments, use_cache=False).logits[0]
+    with torch.compiler.set_stance("force_eager"):  # a graph traced without hooks on the head would be used again
+        logits = model(**arguments, use_cache=False).logits[0]
     expected = logits.float().log_softmax(dim=-1).max(dim=-1)
     actual = in_place_of_head(
         model,
