@@ -28,6 +28,7 @@ from tests.strategies import make_strategy
 
 MIB = 1 << 20
 SYNCS = 6
+RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # else glibc's free lists count as tensors
 DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else tiny.CPU
 
 
@@ -90,9 +91,7 @@ def measure(folder: str, strategy: str, engine_name: str, buffer_bytes: int) -> 
         untouched = weights if (engine_name, DEVICE.type) == ("transformers", "cpu") else 0
         figures = (weights, at_load, in_trainer[0], in_engine[0] - untouched)
         if trainer.is_global_zero:
-            print(
-                f"| {strategy} | " + " | ".join(f"{size / MIB:.0f}" for size in figures) + f" | {seconds * 1e3:.0f} |"
-            )
+            print(f"| {strategy}", *(round(size / MIB) for size in figures), f"{seconds * 1e3:.0f} |", sep=" | ")
 
     engine.load_weights = sync_repeatedly
     trainer = L.Trainer(
@@ -138,7 +137,12 @@ def main() -> None:
                     f"--nproc-per-node={ranks}",
                 ]
                 job = ["benchmarks.sync", *sys.argv[1:], "--job", folder, "--strategies", strategy]
-                run = subprocess.run([sys.executable, "-m", *launch, "-m", *job], capture_output=True, text=True)
+                run = subprocess.run(
+                    [sys.executable, "-m", *launch, "-m", *job],
+                    capture_output=True,
+                    text=True,
+                    env=os.environ | RETURN_FREED_MEMORY,
+                )
                 if run.returncode:
                     sys.exit(run.stderr[-8000:])
                 print(*(line for line in run.stdout.splitlines() if line.startswith("|")), flush=True)

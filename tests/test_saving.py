@@ -90,7 +90,7 @@ def test_vllm_serve_loads_what_the_callback_exports(transformers_engine):
     environment = VLLMEngine().environment([CPU if tiny.DEVICE == "cpu" else torch.device("cuda:0")])
     # The command looks its version up under the name `vllm`, which the CPU build lacks.
     Path("site/vllm-0.dist-info").mkdir(parents=True)
-    Path("site/vllm-0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0")
+    Path("site/vllm-0.dist-info/METADATA").write_text(f"Name: vllm\nVersion: 0+{tiny.DEVICE}")
     environment["PYTHONPATH"] += os.pathsep + os.path.abspath("site")
     request = {"prompt": IDS[0].tolist(), "max_tokens": 24, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
     with subprocess.Popen(command, env=environment) as server:

@@ -9,7 +9,14 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    ModelCheckpoint,
+    RichProgressBar,
+    TQDMProgressBar,
+    WeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from peft import LoraConfig
@@ -371,3 +378,19 @@ def test_offloaded_tensors_have_no_memory_while_the_engine_is_awake_and_return_a
 def test_a_quantised_model_is_refused(transformers_engine):
     with pytest.raises(InputError, match="quantised"):
         fit(transformers_engine, make_module(tiny.make_model(quantization_config={"quant_method": "fp8"})))
+
+
+def test_weight_averaging_reaches_validation(transformers_engine, model_folder):
+    def validation_samples(*callbacks):
+        def note(completion_ids):
+            seen.append(completion_ids)
+            return tiny.low_tokens(completion_ids)
+
+        seen, data = [], {"val": tiny.make_rows(1)}
+        rollout = {"reward_funcs": note, "val_temperature": 1.0, "val_num_generations": 16}
+        fit(transformers_engine, PolicyModule(model_folder, 3e-3), data, rollout, callbacks, max_steps=3)
+        return seen
+
+    plain, averaged = validation_samples(), validation_samples(WeightAveraging())
+    assert plain[:-1] == averaged[:-1]
+    assert plain[-1] != averaged[-1]

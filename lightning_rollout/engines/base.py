@@ -116,7 +116,7 @@ class Engine(ABC):
         own_device = torch.device("cuda:0") if self._device.type == "cuda" else self._device
         (model_class, config), max_model_len = architecture(model, dtype), self.max_model_len or max_model_len
         self._spec = ModelSpec(model_class, config, own_device, dtype, max_model_len, export.adapter, record_routing)
-        weight_bytes = sum(shard.shape.numel() for shard in export.weights(dtype, merged=False)) * dtype.itemsize
+        weight_bytes = sum(export.layout.shape(tensor).numel() for tensor in export.tensors.values()) * dtype.itemsize
         buffer_bytes = min(self.buffer_bytes, weight_bytes)
         member = (socket.gethostname(), self._device, free_bytes(self._device), reserved_bytes + BUFFERS * buffer_bytes)
         hosts, devices, free, reserved = zip(*self._team.gather(member), strict=True)

@@ -37,6 +37,8 @@ def prepare_strategy(trainer: Trainer) -> None:
     if strategy.root_device.type not in ("cpu", "cuda"):
         raise InputError(f"Engines run on 'cpu' and 'cuda', not on {strategy.root_device.type!r}.")
     if isinstance(strategy, DeepSpeedStrategy) and strategy.config:
+        if not trainer.lightning_module.automatic_optimization:
+            raise InputError("DeepSpeed takes each `manual_backward` for a whole batch. Use `accumulate_gradients`.")
         zero = strategy.config.get("zero_optimization", {})
         if zero.get("offload_param", {}).get("device") == "nvme":
             raise InputError("Weights on NVMe cannot be sent to the engine. Offload parameters to 'cpu'.")

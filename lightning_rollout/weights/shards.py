@@ -45,18 +45,23 @@ class Layout:
         self._rank: int = 0 if self.group is None else self.group.rank()
         self._ranks: int = 1 if self.group is None else self.group.size()
 
+    def shape(self, tensor: Tensor) -> torch.Size:
+        """Of the whole weight."""
+        in_flat_parameter = self._in_flat_parameters.get(id(tensor))
+        return in_flat_parameter[0] if in_flat_parameter else getattr(tensor, "ds_shape", tensor.shape)
+
     def shard(self, name: str, tensor: Any, dtype: torch.dtype) -> Shard:
-        shape, start = tensor.shape, 0
+        shape, start = self.shape(tensor), 0
         if isinstance(tensor, DTensor):
             *outer, inner = tensor.placements
             if not inner.is_shard(0) or not all(placement.is_replicate() for placement in outer):
                 raise InputError(f"{name} is split as {tensor.placements}. Only FSDP's split by rows is supported.")
             values, start = tensor.to_local(), self._rank * -(-shape[0] // self._ranks) * shape[1:].numel()
         elif hasattr(tensor, "ds_tensor"):
-            shape, start = tensor.ds_shape, self._rank * tensor.ds_tensor.ds_numel
+            start = self._rank * tensor.ds_tensor.ds_numel
             values = tensor.ds_tensor[: max(0, shape.numel() - start)]  # without the padding
         elif id(tensor) in self._in_flat_parameters:
-            values, (shape, start) = tensor, self._in_flat_parameters[id(tensor)]
+            values, start = tensor, self._in_flat_parameters[id(tensor)][1]
         else:  # all ranks have all of it
             values = tensor.reshape(-1)[: 0 if self._rank else None]
         return Shard(name, shape, dtype, values.detach().reshape(-1), start)
