@@ -6,7 +6,7 @@ from typing import Any
 import lightning as L
 
 from benchmarks import workload as shared
-from lightning_rollout import GRPO, PolicyModule, RolloutCallback, RolloutDataModule, VLLMEngine
+from lightning_rollout import PolicyGradient, PolicyModule, RolloutCallback, RolloutDataModule, VLLMEngine
 
 
 class StepLog(L.Callback):
@@ -21,7 +21,7 @@ class StepLog(L.Callback):
 
 def run(workload: shared.Workload, folder: str) -> list[dict[str, float]]:
     model = PolicyModule(
-        workload.model, shared.LEARNING_RATE, GRPO(importance_sampling_clip_max=shared.IMPORTANCE_CLIP)
+        workload.model, shared.LEARNING_RATE, PolicyGradient(importance_sampling_clip_max=shared.IMPORTANCE_CLIP)
     )
     data = RolloutDataModule(workload.rows, prompts_per_step=workload.prompts_per_step, shuffle=False)
     rollout = RolloutCallback(

@@ -4,15 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_rollout.algorithms import GRPO as GRPO
+    from lightning_rollout.algorithms import PolicyGradient as PolicyGradient
+    from lightning_rollout.algorithms import make_algorithm as make_algorithm
     from lightning_rollout.callback import RolloutCallback as RolloutCallback
     from lightning_rollout.datamodule import RolloutDataModule as RolloutDataModule
     from lightning_rollout.engines import TransformersEngine as TransformersEngine
     from lightning_rollout.engines import VLLMEngine as VLLMEngine
+    from lightning_rollout.episodes_callback import SaveEpisodes as SaveEpisodes
     from lightning_rollout.export_callback import ExportModel as ExportModel
     from lightning_rollout.module import PolicyModule as PolicyModule
     from lightning_rollout.policy.logprobs import reference_logprobs as reference_logprobs
     from lightning_rollout.policy.logprobs import token_logprobs as token_logprobs
+    from lightning_rollout.rewards.model import RewardModel as RewardModel
     from lightning_rollout.training.backward import accumulate_gradients as accumulate_gradients
     from lightning_rollout.training.saving import save_pretrained as save_pretrained
     from lightning_rollout.training.sharding import shard_model as shard_model
@@ -20,13 +23,16 @@ if TYPE_CHECKING:
 # Loaded on first use: engine processes and `--help` import this package, and need no Lightning.
 _HOMES = {
     "ExportModel": "export_callback",
-    "GRPO": "algorithms",
+    "PolicyGradient": "algorithms",
+    "RewardModel": "rewards.model",
+    "SaveEpisodes": "episodes_callback",
     "PolicyModule": "module",
     "RolloutCallback": "callback",
     "RolloutDataModule": "datamodule",
     "TransformersEngine": "engines",
     "VLLMEngine": "engines",
     "accumulate_gradients": "training.backward",
+    "make_algorithm": "algorithms",
     "reference_logprobs": "policy.logprobs",
     "save_pretrained": "training.saving",
     "shard_model": "training.sharding",

@@ -1,39 +1,39 @@
 """The callback that decides when the engine starts, wakes, generates, sleeps and stops."""
 
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_rollout.collector import Collector, Order
 from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.engines import Engine, make_engine
 from lightning_rollout.errors import InputError, require_count
-from lightning_rollout.records import Group, Prompt, Sampling
-from lightning_rollout.rewards.functions import RewardFunc, make_rewards
+from lightning_rollout.records import Sampling
+from lightning_rollout.rewards.functions import RewardFuncs, RewardWeights, make_rewards
 from lightning_rollout.rewards.scorer import Scorer
 from lightning_rollout.training.checkpoints import rewind_to_last_update, save_atomically
-from lightning_rollout.training.colocation import ColocatedEngine
-from lightning_rollout.training.display import generation_bar
-from lightning_rollout.training.loaders import Rollouts
+from lightning_rollout.training.experience import ExperienceMaker
+from lightning_rollout.training.generation import Generation
+from lightning_rollout.training.loaders import Collect, Rollouts
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.reporter import Reporter
 from lightning_rollout.training.strategies import prepare_strategy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_ADDED_IN_FORMAT_2: dict[str, Any] = {"kl_coef": None, "unfinished": []}
 
 
 class RolloutCallback(Callback):
     """
     Args:
         reward_funcs: TRL reward functions, verl `compute_score` functions, or names: "math", "exact_match",
-            "similarity", "format", "file.py:function" or "module:function".
+            "similarity", "format", "file.py:function", "module:function" or a reward model's. A dict gives each named
+            data set its own.
         reward_weights: One for each reward. By default all are 1.
         num_generations: Samples for each training prompt.
         max_completion_length: In tokens.
@@ -53,8 +53,8 @@ class RolloutCallback(Callback):
 
     def __init__(
         self,
-        reward_funcs: RewardFunc | Sequence[RewardFunc],
-        reward_weights: Sequence[float] | None = None,
+        reward_funcs: RewardFuncs | None = None,
+        reward_weights: RewardWeights | None = None,
         num_generations: int = 8,
         max_completion_length: int = 256,
         temperature: float = 1.0,
@@ -97,7 +97,7 @@ class RolloutCallback(Callback):
         self.engine = engine if isinstance(engine, Engine) else make_engine(engine)
         self._scorer = Scorer(make_rewards(reward_funcs, reward_weights), reward_timeout)
         self._reporter = Reporter(max_logprob_gap, pass_reward, log_completions_every_n_steps)
-        self._cleanup = ExitStack()
+        self._generation: Generation | None = None
 
     @property
     def initial_validation(self) -> dict[str, float]:
@@ -110,68 +110,58 @@ class RolloutCallback(Callback):
         data = trainer.datamodule  # type: ignore[attr-defined]
         if not isinstance(data, RolloutDataModule):
             raise InputError("RolloutCallback needs a RolloutDataModule: call `fit(model, datamodule=...)`.")
-        for table in data.tables.values():
-            for reward in self._scorer.rewards:
-                reward.check(table.columns, table.name)
+        for tables in data.tables_for(stage).values():
+            for name, table in tables.items():
+                self._scorer.check(name, table.name, table.columns)
         prepare_strategy(trainer)
         save_atomically(trainer.strategy)
         if trainer.world_size % self.engine.team_size:
             raise InputError(
                 f"`tensor_parallel_size` {self.engine.team_size} must divide the Trainer's {trainer.world_size} ranks."
             )
-        self._trainer, self._policy = trainer, Policy(trainer, pl_module, self.replay_routing)
-        if self.num_generations < 2 and getattr(pl_module, "skip_zero_advantage", False):
-            raise InputError("GRPO compares the samples of a prompt, so `num_generations` must be at least 2.")
+        policy = Policy(trainer, pl_module, self.replay_routing)
+        if stage == "fit":
+            self._scorer.keep_to(data.tables["train"])
+            policy.algorithm.check_run(bool(self._scorer.rewards), self.num_generations, data.prompts_per_step)
         completion = max(self.sampling.max_tokens, self.val_sampling.max_tokens)
-        context = min(self._policy.context_length or math.inf, self.engine.max_model_len or math.inf)
+        context = min(policy.context_length or math.inf, self.engine.max_model_len or math.inf)
         if completion >= context:
             raise InputError(f"`max_completion_length` {completion} leaves a prompt no room in a context of {context}.")
-        self._max_model_len = data.tokenize(self._policy.codec, context - completion) + completion
+        self._max_model_len = data.tokenize(policy.codec, context - completion, stage) + completion
         self.sampling, self.val_sampling = (
-            replace(sampling, stop_ids=self._policy.codec.stop_ids) for sampling in (self.sampling, self.val_sampling)
+            replace(sampling, stop_ids=policy.codec.stop_ids) for sampling in (self.sampling, self.val_sampling)
         )
         seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
-        self._rollouts = data.rollouts = Rollouts(self._collect, self.sampling, seed, self.engine.team_size)
-        self._collector: Collector | None = None
+        self._trainer, self._generation = trainer, Generation(trainer, policy, self.engine, self._scorer, self.offload)
+        self._rollouts = data.rollouts = Rollouts(self._awake, ExperienceMaker(trainer, policy, self.sampling), seed)
 
-    def _start(self) -> Collector:
-        """At the first batch, when the model is on its device and a checkpoint has been restored."""
-        policy = self._policy
-        policy.ready()
-        self._colocated = self._cleanup.enter_context(
-            closing(ColocatedEngine(self.engine, policy.model, self._trainer, self.offload))
-        )
-        self._colocated.start(self._max_model_len, self.replay_routing)
-        return self._cleanup.enter_context(
-            closing(Collector(self.engine, policy.codec, self._scorer, policy.algorithm, self._trainer.global_rank))
-        )
+    @contextmanager
+    def _awake(self) -> Iterator[Collect]:
+        trainer, generation = self._trainer, self._started()
+        if not trainer.training:
+            with generation.turn(self.val_sampling, self.val_num_generations, self._rollouts.seed) as turn:
+                yield turn.collect
+            self._reporter.evaluated(trainer, turn.groups)
+            return
+        self._reporter.begin_rollout()
+        if trainer.lightning_module.automatic_optimization:
+            trainer.lightning_module.zero_grad()  # frees the last step's gradients for the engine
+        with generation.turn(self.sampling, self.num_generations, self._rollouts.seed) as turn:
+            yield turn.collect
+        self._scorer.warn_if_constant(turn.groups)
+        self._reporter.collected(trainer, turn.groups, dict(turn.seconds))
 
-    def _collect(self, prompts: list[Prompt]) -> list[Group]:
-        trainer, training = self._trainer, self._trainer.training
-        self._collector = self._collector or self._start()
-        if training:
-            self._reporter.begin_step()
-            if trainer.lightning_module.automatic_optimization:
-                trainer.lightning_module.zero_grad()  # frees the last step's gradients for the engine
-        sampling, count = (
-            (self.sampling, self.num_generations) if training else (self.val_sampling, self.val_num_generations)
-        )
-        state = SimpleNamespace(
-            global_step=trainer.global_step, max_steps=trainer.max_steps, epoch=trainer.current_epoch
-        )
-        with self._colocated.awake() as engine_seconds, generation_bar(trainer, len(prompts) * count) as advance:
-            order = Order(sampling, count, (self._rollouts.seed, training, trainer.global_step), state, advance)
-            groups, seconds = self._collector.collect(prompts, order)
-        if training:
-            self._scorer.warn_if_constant(groups)
-            self._reporter.collected(trainer, groups, engine_seconds | seconds)
-        else:
-            self._reporter.validated(trainer, groups)
-        return groups
+    def _started(self) -> Generation:
+        """At the first batch, which after a resume may be one that was sampled before."""
+        assert self._generation is not None
+        if not self._generation.started:
+            self._generation.start(self._max_model_len, self.replay_routing)
+        return self._generation
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._reporter.training_on(batch)
+        self._started()
+        self._reporter.training_on(trainer, batch)
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
@@ -183,15 +173,18 @@ class RolloutCallback(Callback):
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._reporter.log_validation(trainer)
+        self._reporter.log_evaluation(trainer)
+
+    on_test_epoch_end = on_validation_epoch_end
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._cleanup.close()
+        if self._generation:
+            self._generation.close()
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._cleanup.close()  # Lightning skips `teardown` after an exception
+        self.teardown(trainer, pl_module, "")  # which Lightning skips after an exception
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -199,7 +192,8 @@ class RolloutCallback(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT_VERSION, "seed": self._rollouts.seed, "initial_validation": self.initial_validation}
+        own = {"format": FORMAT_VERSION, "seed": self._rollouts.seed, "initial_validation": self.initial_validation}
+        return own | self._rollouts.maker.state_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -207,3 +201,4 @@ class RolloutCallback(Callback):
             raise InputError(f"The checkpoint has format {state_dict['format']}: upgrade lightning-rollout to open it.")
         self._rollouts.seed = state_dict["seed"]
         self._reporter.initial_validation = state_dict["initial_validation"]
+        self._rollouts.maker.load_state_dict(_ADDED_IN_FORMAT_2 | state_dict)

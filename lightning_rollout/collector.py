@@ -8,7 +8,7 @@ from hashlib import blake2b
 from itertools import count
 from typing import Any
 
-from lightning_rollout.algorithms import Algorithm
+from lightning_rollout.algorithms import PolicyGradient
 from lightning_rollout.background import BackgroundLoop
 from lightning_rollout.chat.codec import Codec
 from lightning_rollout.engines import Engine
@@ -33,7 +33,9 @@ def derive_seed(*key: object) -> int:
 
 
 class Collector:
-    def __init__(self, engine: Engine, codec: Codec, scorer: Scorer, algorithm: Algorithm, engine_index: int) -> None:
+    def __init__(
+        self, engine: Engine, codec: Codec, scorer: Scorer, algorithm: PolicyGradient, engine_index: int
+    ) -> None:
         self._engine, self._codec, self._scorer, self._algorithm = engine, codec, scorer, algorithm
         self._engine_index = engine_index
         self._loop = BackgroundLoop()
@@ -58,7 +60,8 @@ class Collector:
         )
         group = Group(prompt, episodes)
         await self._scorer.score(group, order.trainer_state, self._loop.run_in_caller)
-        advantages = self._algorithm.advantages([episode.reward for episode in episodes])
+        algorithm, limit = self._algorithm, order.sampling.max_tokens
+        advantages = algorithm.advantages([algorithm.shaped_reward(episode, limit) for episode in episodes])
         for episode, advantage in zip(episodes, advantages, strict=True):
             episode.advantage = float(advantage)
         return group
@@ -67,7 +70,8 @@ class Collector:
         turns = count()
 
         async def generate(prompt_ids: Sequence[int]) -> Completion:
-            seed = derive_seed(*order.seed_key, prompt.epoch, prompt.index, sample, next(turns))
+            row = (prompt.source, prompt.index) if prompt.source else prompt.index
+            seed = derive_seed(*order.seed_key, prompt.epoch, row, sample, next(turns))
             return replace(await self._engine.generate(prompt_ids, order.sampling, seed), engine=self._engine_index)
 
         episode = await single_turn(prompt, generate, self._codec)

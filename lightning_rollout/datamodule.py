@@ -2,26 +2,31 @@
 
 import warnings
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
 from typing_extensions import override
 
 from lightning_rollout.chat.codec import ChatFormat, Codec
-from lightning_rollout.data.sources import Source, Table, hold_out, load_table
+from lightning_rollout.data.order import PromptOrder
+from lightning_rollout.data.sets import Sets, load_sets
+from lightning_rollout.data.sources import Table, hold_out
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.records import Prompt
-from lightning_rollout.training.loaders import Rollouts, TrainingLoader, ValidationLoader
+from lightning_rollout.training.loaders import EvaluationLoader, Rollouts, TrainingLoader
 
 
 class RolloutDataModule(LightningDataModule):
     """
     Args:
         train: A .jsonl, .json, .csv, .tsv or .parquet file, a hub name, a `datasets.Dataset` or a list of dicts.
+            Or a dict of such sets by name, to mix: see docs/data.md.
         val: The same, or how many of the training rows to hold out: a count or a share.
         prompt_key: The column of prompts, each text or a list of messages. All columns go to the rewards.
         prompts_per_step: Prompts in each `training_step`, over all ranks.
         max_tokens_per_microbatch: Bounds the memory of a forward and backward pass, and never changes the gradient.
+        test: For `Trainer.test` and `predict`. By default they use `val`.
         answer_key: A column that the rewards also receive as `answer`.
         chat: Sends text prompts as a user's message, through the chat template.
         system_prompt: Begins every chat that has none. Implies `chat`.
@@ -30,17 +35,18 @@ class RolloutDataModule(LightningDataModule):
         shuffle: Shuffles the training prompts anew each epoch.
         dataset_config: For a hub data set, its configuration.
         train_split: For a hub data set.
-        val_split: For a hub data set.
+        val_split: For a hub data set, in `val` and `test`.
     """
 
     def __init__(
         self,
-        train: Source,
-        val: Source | float | None = None,
+        train: Sets | None = None,
+        val: Sets | float | None = None,
         prompt_key: str = "prompt",
         prompts_per_step: int = 8,
         max_tokens_per_microbatch: int = 4096,
         *,
+        test: Sets | None = None,
         answer_key: str | None = None,
         chat: bool | None = None,
         system_prompt: str | None = None,
@@ -56,40 +62,83 @@ class RolloutDataModule(LightningDataModule):
         require_count("max_tokens_per_microbatch", max_tokens_per_microbatch)
         if max_prompt_length is not None:
             require_count("max_prompt_length", max_prompt_length)
-        self.prompt_key, self.prompts_per_step, self.shuffle = prompt_key, prompts_per_step, shuffle
+        self.prompts_per_step, self.shuffle = prompts_per_step, shuffle
         self.max_tokens_per_microbatch, self.max_prompt_length = max_tokens_per_microbatch, max_prompt_length
         self._format = ChatFormat(chat, system_prompt, chat_template_kwargs or {})
-        self.tables = {"train": load_table(train, "training", prompt_key, answer_key, dataset_config, train_split)}
+        load = partial(load_sets, prompt_key=prompt_key, answer_key=answer_key, dataset_config=dataset_config)
+        self.tables: dict[str, dict[str, Table]] = {}  # by stage, and then by name
+        if train is not None:
+            self.tables["train"] = load(train, "training", split=train_split)
         if isinstance(val, int | float):
-            self.tables["train"], self.tables["val"] = hold_out(self.tables["train"], val)
+            if train is None:
+                raise InputError("`val` can be a number only if there is a `train` to hold rows out of.")
+            halves = {name: hold_out(table, val) for name, table in self.tables["train"].items()}
+            for stage, half in (("train", 0), ("val", 1)):
+                self.tables[stage] = {name: pair[half] for name, pair in halves.items()}
         elif val is not None:
-            self.tables["val"] = load_table(val, "validation", prompt_key, answer_key, dataset_config, val_split)
+            self.tables["val"] = load(val, "validation", split=val_split)
         else:  # Lightning then sees a DataModule without validation
             self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
-        self.prompts: dict[str, list[Prompt]] = {}
+        if test is not None:
+            self.tables["test"] = load(test, "test", split=val_split)
+        self.prompts: dict[str, list[list[Prompt]]] = {}  # by stage, a list for each set
         self.rollouts: Rollouts | None = None  # set by the callback
 
-    def tokenize(self, codec: Codec, room: float) -> int:
+    def tables_for(self, entry_point: str) -> dict[str, dict[str, Table]]:
+        """Those that "fit", "validate", "test" or "predict" reads."""
+        needed = {"fit": "train", "validate": "val"}.get(entry_point, self._test_stage)
+        if needed not in self.tables:
+            raise InputError(
+                f"`Trainer.{getattr(entry_point, 'value', entry_point)}` needs the RolloutDataModule's `{needed}`."
+            )
+        stages = ("train", "val") if entry_point == "fit" else (needed,)
+        return {stage: self.tables[stage] for stage in stages if stage in self.tables}
+
+    def tokenize(self, codec: Codec, room: float, entry_point: str = "fit") -> int:
         """Keeps the prompts of at most `room` tokens, and returns the length of the longest."""
         limit = min(room, self.max_prompt_length or room)
-        self.prompts = {stage: self._fitting_prompts(table, codec, limit) for stage, table in self.tables.items()}
-        return max(len(prompt.token_ids) for prompts in self.prompts.values() for prompt in prompts)
+        self.prompts = {
+            stage: [self._fitting_prompts(name, table, codec, limit) for name, table in tables.items()]
+            for stage, tables in self.tables_for(entry_point).items()
+        }
+        return max(len(prompt.token_ids) for sets in self.prompts.values() for one in sets for prompt in one)
 
     @override
     def train_dataloader(self) -> TrainingLoader:
-        return TrainingLoader(*self._loader_arguments("train"), self.shuffle, self.max_tokens_per_microbatch)
+        trainer, rollouts = self._link()
+        weights = [table.weight for table in self.tables["train"].values()]
+        order = PromptOrder(self.prompts["train"], weights, self.shuffle)
+        return TrainingLoader(trainer, rollouts, order, self.prompts_per_step, self.max_tokens_per_microbatch)
 
     @override
-    def val_dataloader(self) -> ValidationLoader:
-        return ValidationLoader(*self._loader_arguments("val"))
+    def val_dataloader(self) -> EvaluationLoader:
+        return self._evaluation_loader("val")
 
-    def _loader_arguments(self, stage: str) -> tuple[Any, Rollouts, list[Prompt], int]:
+    @override
+    def test_dataloader(self) -> EvaluationLoader:
+        return self._evaluation_loader(self._test_stage)
+
+    @override
+    def predict_dataloader(self) -> EvaluationLoader:
+        return self._evaluation_loader(self._test_stage)
+
+    @property
+    def _test_stage(self) -> str:
+        return "val" if "val" in self.tables and "test" not in self.tables else "test"
+
+    def _evaluation_loader(self, stage: str) -> EvaluationLoader:
+        trainer, rollouts = self._link()
+        # The sets take turns, so that a limit on batches leaves some of each.
+        prompts = [prompt for turn in zip_longest(*self.prompts[stage]) for prompt in turn if prompt]
+        return EvaluationLoader(trainer, rollouts, prompts, self.prompts_per_step)
+
+    def _link(self) -> tuple[Any, Rollouts]:
         if self.rollouts is None:
             raise InputError("RolloutDataModule needs a RolloutCallback among the Trainer's `callbacks`.")
-        return self.trainer, self.rollouts, self.prompts[stage], self.prompts_per_step
+        return self.trainer, self.rollouts
 
-    def _fitting_prompts(self, table: Table, codec: Codec, limit: float) -> list[Prompt]:
-        contents = {index: row[self.prompt_key] for index, row in table.rows.items()}
+    def _fitting_prompts(self, name: str, table: Table, codec: Codec, limit: float) -> list[Prompt]:
+        contents = {index: row[table.prompt_key] for index, row in table.rows.items()}
         encoded = dict(zip(contents, codec.encode(contents, self._format, table.name), strict=True))
         if too_long := [f"row {index + 1} ({len(ids)})" for index, ids in encoded.items() if len(ids) > limit]:
             message = (
@@ -101,7 +150,7 @@ class RolloutDataModule(LightningDataModule):
                 raise InputError(message)
             warnings.warn(f"{message} They are left out.", stacklevel=1)
         return [
-            Prompt(index, contents[index], table.rows[index], ids)
+            Prompt(index, contents[index], table.rows[index], ids, source=name)
             for index, ids in encoded.items()
             if len(ids) <= limit
         ]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +11,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import SchedulerType, get_scheduler
 from typing_extensions import override
 
-from lightning_rollout.algorithms import GRPO, Algorithm, make_algorithm
+from lightning_rollout.algorithms import Algorithm, PolicyGradient, make_algorithm, settings_of
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.policy.loading import ModelSource, load_tokenizer
-from lightning_rollout.policy.logprobs import token_logprobs
+from lightning_rollout.policy.logprobs import token_logprobs, token_values
 from lightning_rollout.records import ExperienceBatch, MicroBatch
 from lightning_rollout.training.backward import accumulate_gradients
 from lightning_rollout.training.lazy_model import LazyModelModule
@@ -28,14 +29,21 @@ _SCHEDULES = {
 }
 
 
+def _critic_source(policy: ModelSource, critic: Any) -> ModelSource | None:
+    if isinstance(critic, bool):
+        return policy.copy() if critic else None
+    return replace(policy, model=critic if isinstance(critic, nn.Module) else os.fspath(critic), options={})
+
+
 class PolicyModule(LazyModelModule):
     """
     Args:
         model: A hub name, a folder or a loaded model. The weights that train are kept in fp32.
         learning_rate: For AdamW.
-        algorithm: "grpo", or an object with `advantages` and `loss`.
+        algorithm: A preset's name, the result of `make_algorithm`, or an object with `advantages` and `loss`.
         peft_config: A `peft.LoraConfig`, to train an adapter in place of the whole model.
         tokenizer: A name or a tokenizer. By default, the model's own.
+        critic_learning_rate: By default, ten times the policy's.
         weight_decay: For AdamW.
         lr_scheduler: "constant", "linear", "cosine", or a function from an optimizer to a scheduler.
         warmup_steps: For the named schedules.
@@ -51,13 +59,15 @@ class PolicyModule(LazyModelModule):
         peft_config: Any = None,
         *,
         tokenizer: Any = None,
+        critic_learning_rate: float | None = None,
         weight_decay: float = 0.0,
         lr_scheduler: str | Callable[[torch.optim.Optimizer], Any] = "constant",
         warmup_steps: int = 0,
         gradient_checkpointing: bool = False,
         model_init_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        for name, value in (("learning_rate", learning_rate), ("weight_decay", weight_decay)):
+        numbers = {"learning_rate": learning_rate, "weight_decay": weight_decay}
+        for name, value in (numbers | {"critic_learning_rate": critic_learning_rate or 0}).items():
             if not isinstance(value, int | float) or not value >= 0:
                 raise InputError(f"`{name}` must be a number of at least 0, not {value!r}.")
         if not callable(lr_scheduler) and lr_scheduler not in _SCHEDULES:
@@ -65,7 +75,13 @@ class PolicyModule(LazyModelModule):
         require_count("warmup_steps", warmup_steps, minimum=0)
         algorithm, options = make_algorithm(algorithm), model_init_kwargs or {}
         source = model if isinstance(model, nn.Module) else os.fspath(model)
-        super().__init__(ModelSource(source, options, peft_config, gradient_checkpointing))
+        policy, settings = ModelSource(source, options, peft_config, gradient_checkpointing), settings_of(algorithm)
+        # Taken before the policy gets its adapter or trains.
+        needs_copy = settings.beta and settings.reference is None
+        initial = policy.copy() if needs_copy and (peft_config is None or isinstance(source, str)) else None
+        super().__init__(policy, _critic_source(policy, settings.critic))
+        self.initial = initial
+        self.critic_learning_rate = 10 * learning_rate if critic_learning_rate is None else critic_learning_rate
         self.learning_rate, self.weight_decay, self.algorithm = learning_rate, weight_decay, algorithm
         self.lr_scheduler, self.warmup_steps = lr_scheduler, warmup_steps
         if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
@@ -78,10 +94,13 @@ class PolicyModule(LazyModelModule):
         """Only for the loss that is known to get no gradient from such samples."""
         cls = type(self)
         unchanged = cls.loss is PolicyModule.loss and cls.training_step is PolicyModule.training_step
-        return unchanged and type(self.algorithm).loss is GRPO.loss
+        return unchanged and isinstance(self.algorithm, PolicyGradient) and self.algorithm.zero_advantage_is_idle
 
     def loss(self, microbatch: MicroBatch) -> Tensor:
-        return self.algorithm.loss(token_logprobs(self.model, microbatch), microbatch)
+        loss = self.algorithm.loss(token_logprobs(self.model, microbatch), microbatch)
+        if self.critic is not None:
+            loss = loss + settings_of(self.algorithm).critic_loss(token_values(self.critic, microbatch), microbatch)
+        return loss
 
     @override
     def training_step(self, batch: ExperienceBatch, batch_idx: int) -> Tensor:
@@ -94,10 +113,22 @@ class PolicyModule(LazyModelModule):
         """The batch arrives scored, and the callback logs it. Lightning validates only if this method exists."""
 
     @override
+    def test_step(self, batch: ExperienceBatch, batch_idx: int) -> None:
+        """As for validation."""
+
+    @override
+    def predict_step(self, batch: ExperienceBatch, batch_idx: int) -> ExperienceBatch:
+        return batch
+
+    @override
     def configure_optimizers(self) -> Any:
+        of_critic = set(self.critic.parameters() if self.critic is not None else ())
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         # Fused for the group alone: Lightning's mixed precision refuses to clip for an optimizer that is built fused.
-        groups = [{"params": trained, "fused": True}]
+        groups = [{"params": [one for one in trained if one not in of_critic], "fused": True}]
+        if of_critic:
+            own = [one for one in trained if one in of_critic]
+            groups.append({"params": own, "fused": True, "lr": self.critic_learning_rate})
         optimizer = torch.optim.AdamW(groups, self.learning_rate, weight_decay=self.weight_decay)
         if callable(self.lr_scheduler):
             scheduler = self.lr_scheduler(optimizer)
@@ -117,7 +148,10 @@ class PolicyModule(LazyModelModule):
         """Lightning cannot clip by norm under FSDPStrategy."""
         limit = gradient_clip_val or self.trainer.gradient_clip_val
         if limit and gradient_clip_algorithm != "value" and isinstance(self.model, FullyShardedDataParallel):
-            self.model.clip_grad_norm_(limit)
+            # Together, as under the other strategies. No finite norm exceeds the first limit.
+            models = [one for one in (self.model, self.critic) if one is not None]
+            norm = torch.stack([one.clip_grad_norm_(torch.finfo().max) for one in models]).norm()
+            torch.nn.utils.clip_grads_with_norm_(self.parameters(), limit, norm)
         else:
             super().clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 

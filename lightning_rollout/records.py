@@ -1,5 +1,6 @@
 """The records that flow from the prompt file to the loss."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from lightning_rollout.errors import InputError, require_count
 
 Messages = list[dict[str, Any]]
+NO_ENGINE = -1  # sampled the filler that evens out ranks
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,14 @@ class Prompt:
     columns: dict[str, Any]  # the whole row, for the rewards
     token_ids: Sequence[int]
     epoch: int = 0
+    source: str = ""  # its data set's name, if there are several
+
+    @property
+    def text(self) -> str:
+        """For tables. A chat is JSON."""
+        return (
+            self.content if isinstance(self.content, str) else json.dumps(self.content, ensure_ascii=False, default=str)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +89,10 @@ class Group:
     episodes: list[Episode]
     metrics: dict[str, list[float]] = field(default_factory=dict)  # logged by the rewards
 
+    @property
+    def varies(self) -> bool:
+        return len({episode.reward for episode in self.episodes} - {None}) > 1
+
 
 @dataclass
 class MicroBatch:
@@ -90,19 +104,28 @@ class MicroBatch:
     source_index: Tensor  # [m] the input token that each sampled token follows
     target_ids: Tensor  # [m]
     sample_index: Tensor  # [m] which completion of this micro-batch, from 0
+    sample_ids: Tensor  # [completions] their numbers in the rollout, or -1
     engine_index: Tensor  # [m] which engine sampled it
     sampling_logprobs: Tensor  # [m] fp32, from the engine
+    rewards: Tensor  # [m] fp32; the episode's is at its last token
     advantages: Tensor  # [m] fp32
-    loss_weights: Tensor  # [m] fp32; sums weighted by these add up to the mean over the optimizer step's tokens
+    loss_weights: Tensor  # [m] fp32; sums weighted by these add up to the update's loss. 0 masks a token.
     sampling: Sampling
     routed_experts: Tensor | None = None  # [n, depth, k] for a mixture of experts to follow
-    # Left by the first `token_logprobs` call with gradients, for the logprob check and the metrics.
+    # [m] each, from the time of sampling, where the algorithm needs them.
+    old_logprobs: Tensor | None = None
+    ref_logprobs: Tensor | None = None
+    values: Tensor | None = None
+    returns: Tensor | None = None
+    kl_coef: float = 0.0
+    # Left by `token_logprobs` calls with gradients: the first one's logprobs, and the latest one's entropy.
     logprobs: Tensor | None = None  # [m]
-    entropy: Tensor | None = None  # [m]
+    entropy: Tensor | None = None  # [m], with its gradient
+    metrics: dict[str, Tensor] = field(default_factory=dict)  # [m] each, to be logged as means over tokens
 
     def to(self, device: torch.device | str) -> "MicroBatch":
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
-        return replace(self, **moved)
+        return replace(self, **moved, metrics={})
 
 
 class ExperienceBatch:
@@ -111,7 +134,8 @@ class ExperienceBatch:
     Not a dataclass, because Lightning would look inside one and cast its fp32 tensors to half precision.
     """
 
-    def __init__(self, groups: list[Group], microbatches: Sequence[MicroBatch] = ()) -> None:
+    def __init__(self, groups: list[Group], microbatches: Sequence[MicroBatch] = (), repeated: bool = False) -> None:
+        self.repeated = repeated  # an earlier update has trained on it
         self.groups = groups
         self.microbatches = list(microbatches)
 
@@ -119,4 +143,4 @@ class ExperienceBatch:
         return iter(self.microbatches)
 
     def to(self, device: torch.device | str) -> "ExperienceBatch":
-        return ExperienceBatch(self.groups, [microbatch.to(device) for microbatch in self])
+        return ExperienceBatch(self.groups, [microbatch.to(device) for microbatch in self], self.repeated)

@@ -41,6 +41,11 @@ def model_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def classifier_folder(tmp_path_factory):
+    return tiny.save_classifier(tmp_path_factory.mktemp("models") / "judge")
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

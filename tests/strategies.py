@@ -17,7 +17,7 @@ from torch.distributed.fsdp import (
 )
 from transformers import AutoModelForCausalLM
 
-from lightning_rollout import ExportModel, PolicyModule
+from lightning_rollout import ExportModel, PolicyModule, make_algorithm
 from tests import tiny
 from tests.runs import fit
 
@@ -74,7 +74,8 @@ class ScaleSensitive(PolicyModule):
 
     def configure_optimizers(self):
         configured = super().configure_optimizers()
-        configured["optimizer"].param_groups[0]["eps"] = 1.0
+        for group in configured["optimizer"].param_groups:
+            group["eps"] = 1.0
         return configured
 
 
@@ -83,6 +84,11 @@ def save_model(folder, kind="llama"):
     tiny.make_model(kind, vocab_size=tiny.VOCABULARY + 1).bfloat16().save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
     return folder
+
+
+def rarely(completion_ids):
+    """Leaves many groups with equal rewards."""
+    return [float(ids[0] % 8 == 0) for ids in completion_ids]
 
 
 def lora():
@@ -131,7 +137,17 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU):
     gaps = {}
     for case in cases:
         name, _, variant = case.partition("+")
+        ppo = make_algorithm("ppo", num_minibatches=2, beta=0.3, kl_target=0.01, kl_horizon=4, entropy_coef=0.05)
+        rlhf = {
+            "module": {"algorithm": ppo, "learning_rate": 0.3, "critic_learning_rate": 0.1},
+            "rollout": {"offload": "all"},
+            "accumulate_grad_batches": 1,
+            "max_steps": 7,
+        }
         options = {
+            "ppo": rlhf,
+            "ppo_resumed": rlhf | {"ckpt_path": Path(f"{name}+ppo", "step=5.ckpt")},
+            "dapo": {"module": {"algorithm": "dapo"}, "rollout": {"reward_funcs": rarely}},
             "": {},
             "lora": {"module": {"peft_config": lora()}},
             "bf16": {"precision": "bf16-mixed", "max_steps": 1},
@@ -152,5 +168,5 @@ def error_against_one_process(folder, case):
     """Between what the two runs added to the weights."""
     variant = case.partition("+")[2]
     start = flat_weights(folder / ("moe" if variant == "moe" else "llama"))
-    runs = (case, f"one+{variant}" if variant in ("lora", "moe", "bf16") else "one")
+    runs = (case, f"one+{variant}" if variant in ("lora", "moe", "bf16", "ppo", "dapo") else "one")
     return tiny.relative_error(*(flat_weights(folder / run / "model") - start for run in runs))

@@ -145,7 +145,7 @@ def test_a_mistake_is_a_message_and_no_engine_starts(override, message):
 
 
 @pytest.mark.parametrize("option", GROUP_OPTIONS)
-def test_every_config_builds(option, model_folder, monkeypatch):
+def test_every_config_builds(option, model_folder, classifier_folder, monkeypatch):
     class ReachedFit(Exception):
         pass
 
@@ -155,6 +155,11 @@ def test_every_config_builds(option, model_folder, monkeypatch):
     Path("rows.json").write_text(json.dumps([{"prompt": "a", "question": "a"}] * 20))
     with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
         overrides = [option, f"model.name={model_folder}", "data.train=rows.json"]
+        required = {
+            "algorithm=distill": f"algorithm.teacher={model_folder}",
+            "reward=model": f"rollout.reward_funcs.name={classifier_folder}",
+        }
+        overrides += [required[option]] if option in required else []
         config = compose("train", overrides, return_hydra_config=True)
     config.hydra.runtime.output_dir = "."
     monkeypatch.setattr(HydraConfig.instance(), "cfg", None)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from lightning_rollout import GRPO, token_logprobs
+from lightning_rollout import PolicyGradient, token_logprobs
 from lightning_rollout.data.packing import filler, pack
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import head, prepare
@@ -98,7 +98,7 @@ def test_under_autocast_logprobs_are_fp32_and_a_no_grad_pass_costs_no_gradient()
             token_logprobs(policy, microbatch)
         assert microbatch.logprobs is None
         logprobs = token_logprobs(policy, microbatch)
-    GRPO().loss(logprobs, microbatch).backward()
+    PolicyGradient().loss(logprobs, microbatch).backward()
     assert logprobs.dtype == torch.float32
     assert all(parameter.grad.abs().sum() > 0 for parameter in policy.parameters())
 
@@ -107,7 +107,7 @@ def test_filler_adds_no_gradient():
     _, policy = reference_and_policy()
     prepare.enable_trees(policy, CPU)
     microbatch = filler(Sampling(1))
-    GRPO().loss(token_logprobs(policy, microbatch), microbatch).backward()
+    PolicyGradient().loss(token_logprobs(policy, microbatch), microbatch).backward()
     assert not tiny.flat_gradient(policy).any()
 
 

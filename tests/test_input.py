@@ -21,13 +21,13 @@ CSV = 'prompt,answer\n"say ""é"",\u2028twice",007\n"two\nlines","1,200"\n'
 
 
 def rows_of(source, stage="train", **options):
-    return list(RolloutDataModule(source, **options).tables[stage].rows.values())
+    return list(RolloutDataModule(source, **options).tables[stage][""].rows.values())
 
 
 def tokens_of(prompt, room=100, **options):
     data, tokenizer = RolloutDataModule([{"prompt": prompt}], **options), tiny.make_tokenizer()
     data.tokenize(Codec(tokenizer, tiny.make_model()), room)
-    return " ".join(tokenizer.convert_ids_to_tokens(list(data.prompts["train"][0].token_ids)))
+    return " ".join(tokenizer.convert_ids_to_tokens(list(data.prompts["train"][0][0].token_ids)))
 
 
 @pytest.mark.parametrize(

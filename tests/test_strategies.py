@@ -19,9 +19,13 @@ from tests.strategies import error_against_one_process, load, run_cases, started
 
 NAMES = ["ddp", "fsdp2", "fsdp", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 SHARDED = ["fsdp2", "fsdp", "zero3"]
+RLHF = ["ddp", *SHARDED, "zero2"]
+RESUMED = [*(f"{name}+resumed" for name in NAMES), *(f"{name}+ppo_resumed" for name in RLHF)]
 CASES = [
     *NAMES,
     *(f"{name}+{variant}" for variant in ("lora", "offload", "moe") for name in ("ddp", *SHARDED, "zero2")),
+    *(f"{name}+ppo" for name in RLHF),
+    "fsdp2+dapo",
 ]
 IN_BF16 = [f"{name}+bf16" for name in (*SHARDED, "zero1", "zero2")]
 SCRIPT = ["-m", "tests.scripted_ranks"]
@@ -61,7 +65,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("strategies")
     with chdir(folder):
         for source, kind, cases in (
-            ("llama", "llama", ["one", "one+lora", "one+bf16"]),
+            ("llama", "llama", ["one", "one+lora", "one+bf16", "one+ppo", "one+dapo"]),
             ("moe", "qwen3_moe", ["one+moe"]),
         ):
             strategies.save_model(source, kind)
@@ -78,12 +82,12 @@ def trained(folder):
 
 @pytest.fixture(scope="module")
 def resumed(trained):
-    assert like_srun(trained, "resume_then_fail", *(f"{name}+resumed" for name in NAMES)) == [0, 0]
+    assert like_srun(trained, "resume_then_fail", *RESUMED) == [0, 0]
     return trained
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_three_updates_are_those_of_one_process_and_the_engines_follow(trained, case):
+def test_the_updates_are_those_of_one_process_and_the_engines_follow(trained, case):
     assert error_against_one_process(trained, case) < 1e-4
     assert max(gaps[case] for gaps in reports(trained, "gaps")) < 1e-4
 
@@ -114,11 +118,11 @@ def test_an_export_loads_merged_and_as_an_adapter(trained, name):
     assert AutoTokenizer.from_pretrained(exported).chat_template == tiny.TEMPLATE
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_killed_run_resumes_to_the_same_bits(resumed, name):
+@pytest.mark.parametrize("case", RESUMED)
+def test_a_killed_run_resumes_to_the_same_bits(resumed, case):
     """For FSDP2, the kill came while this very checkpoint was being overwritten."""
     assert (resumed / "fsdp2" / ".step=1.ckpt.saving").exists()
-    ends = [strategies.flat_weights(resumed / case / "model") for case in (name, f"{name}+resumed")]
+    ends = [strategies.flat_weights(resumed / run / "model") for run in (case, case[: -len("+resumed")])]
     assert torch.equal(*ends)
 
 

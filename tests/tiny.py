@@ -6,9 +6,9 @@ import random
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
-from lightning_rollout import GRPO, token_logprobs
+from lightning_rollout import PolicyGradient, token_logprobs
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.records import Completion, Sampling
 
@@ -69,6 +69,14 @@ def make_model(kind="llama", seed=0, **changes):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **{name: value for name, value in settings.items() if value is not ...})
     return AutoModelForCausalLM.from_config(config)
+
+
+def save_classifier(folder, **changes):
+    config = make_model(seed=5, num_labels=1, pad_token_id=EOS).config
+    config.update(changes)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
 
 
 def make_rows(count):
@@ -132,7 +140,7 @@ def packed_gradient(model, samples, max_tokens=4096, temperature=1.0):
     weight = 1 / sum(len(sample.completion.token_ids) for sample in samples)
     for microbatch in pack(samples, Sampling(1, temperature), weight, max_tokens):
         microbatch = microbatch.to(model.device)
-        GRPO().loss(token_logprobs(model, microbatch), microbatch).backward()
+        PolicyGradient().loss(token_logprobs(model, microbatch), microbatch).backward()
     return flat_gradient(model)
 
 

@@ -1,3 +1,3 @@
-_target_: lightning_rollout.GRPO
-scale_rewards: group
-importance_sampling_clip_max: 3.0
+_target_: lightning_rollout.make_algorithm
+name: grpo
+# Any setting in docs/algorithms.md passes through: +algorithm.num_iterations=2

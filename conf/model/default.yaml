@@ -1,6 +1,7 @@
 _target_: lightning_rollout.PolicyModule
 name: ???
 learning_rate: 1e-6
+critic_learning_rate: null
 weight_decay: 0.0
 lr_scheduler: constant
 warmup_steps: 0

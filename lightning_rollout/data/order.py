@@ -1,23 +1,51 @@
 """Which prompts a batch holds. It follows from the batch's place alone, so a resumed run needs no cursor."""
 
+from collections.abc import Collection
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 
 from lightning_rollout.records import Prompt
 
 
-def batches_per_epoch(prompts: list[Prompt], size: int) -> int:
-    return -(-len(prompts) // size)
+class PromptOrder:
+    """An epoch has as many prompts as all the sets together, spread evenly in the proportions of `weights`.
 
+    Each set goes through its own rows in turn, and begins again when they run out.
+    """
 
-def batch_prompts(prompts: list[Prompt], size: int, epoch: int, place: int, shuffle_seed: int | None) -> list[Prompt]:
-    """An epoch's last batch may be smaller, and any after it are empty."""
-    order = range(len(prompts)) if shuffle_seed is None else _shuffled(len(prompts), shuffle_seed, epoch)
-    return [replace(prompts[index], epoch=epoch) for index in order[place * size : (place + 1) * size]]
+    def __init__(self, sets: list[list[Prompt]], weights: list[float], shuffle: bool) -> None:
+        self._sets, self._shuffle = sets, shuffle
+        total = sum(map(len, sets))
+        self._quotas = [max(1, round(total * weight / sum(weights))) for weight in weights]
+        places = np.argsort(np.concatenate([(np.arange(quota) + 0.5) / quota for quota in self._quotas]), kind="stable")
+        self._set_at = np.repeat(np.arange(len(sets)), self._quotas)[places]
+        self._turn_at = np.concatenate([np.arange(quota) for quota in self._quotas])[places]
+        self._shuffles: dict[int, tuple[list[int], np.ndarray]] = {}
 
+    def __len__(self) -> int:
+        return len(self._set_at)
 
-@lru_cache(maxsize=1)
-def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
+    def batch(self, epoch: int, place: int, size: int, seed: int) -> list[Prompt]:
+        """An epoch's last batch may be smaller, and any after it are empty."""
+        chosen = slice(place * size, (place + 1) * size)
+        pairs = zip(self._set_at[chosen].tolist(), self._turn_at[chosen].tolist(), strict=True)
+        return [self._prompt(number, epoch * self._quotas[number] + turn, seed) for number, turn in pairs]
+
+    def substitute(self, prompt: Prompt, key: list[int], attempt: int, taken: Collection[tuple[str, int]]) -> Prompt:
+        """Another from the same set, at random, and if it can be one whose `(source, index)` is not `taken`."""
+        prompts = next(one for one in self._sets if one[0].source == prompt.source)
+        start = int(np.random.default_rng([*key, attempt]).integers(len(prompts)))
+        following = (prompts[(start + step) % len(prompts)] for step in range(len(prompts)))
+        free = next((one for one in following if (one.source, one.index) not in taken), prompt)
+        return replace(free, epoch=-attempt)  # an epoch that no other use of the row has, for seeds of its own
+
+    def _prompt(self, number: int, turn: int, seed: int) -> Prompt:
+        prompts = self._sets[number]
+        epoch, place = divmod(turn, len(prompts))
+        if self._shuffle:
+            key = [seed, epoch, number] if number else [seed, epoch]
+            if self._shuffles.get(number, (None,))[0] != key:
+                self._shuffles[number] = key, np.random.default_rng(key).permutation(len(prompts))
+            place = self._shuffles[number][1][place]
+        return replace(prompts[place], epoch=epoch)

@@ -11,12 +11,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lightning_rollout.records import Completion, MicroBatch, Sampling
+from lightning_rollout.records import NO_ENGINE, Completion, MicroBatch, Sampling
 
 
 class Sample(NamedTuple):
     completion: Completion
     advantage: float
+    weight: float = 1.0  # of each of its tokens in the loss
+    reward: float = 0.0
+    number: int = -1
 
 
 class _Path(NamedTuple):
@@ -51,7 +54,12 @@ def pack(
 
 def filler(sampling: Sampling) -> MicroBatch:
     """Adds no gradient, and lets a rank with little work run as many passes as the others."""
-    return pack([Sample(Completion([0], [0], [0.0], "length", 0), 0.0)], sampling, loss_weight=0.0, max_tokens=1)[0]
+    return pack(
+        [Sample(Completion([0], [0], [0.0], "length", 0, engine=NO_ENGINE), 0.0)],
+        sampling,
+        loss_weight=0.0,
+        max_tokens=1,
+    )[0]
 
 
 def _inputs(completion: Completion) -> "array[int]":
@@ -69,7 +77,7 @@ def _build(paths: list[_Path], sampling: Sampling, loss_weight: float) -> MicroB
     total = sum(len(path.tokens) - path.shared for path in paths)
     input_ids, position_ids, subtree_ends = (np.empty(total, np.int64) for _ in range(3))
     ancestors, end, sources = np.empty(0, np.int64), 0, []
-    for tokens, shared, (completion, _) in paths:
+    for tokens, shared, (completion, *_) in paths:
         added = np.arange(end, end + len(tokens) - shared)
         end += len(added)
         input_ids[added], position_ids[added] = tokens[shared:], np.arange(shared, len(tokens))
@@ -77,7 +85,9 @@ def _build(paths: list[_Path], sampling: Sampling, loss_weight: float) -> MicroB
         subtree_ends[ancestors] = end
         sources.append(ancestors[len(completion.prompt_ids) - 1 :])
     completions = [path.sample.completion for path in paths]
-    sample_index = torch.from_numpy(np.repeat(np.arange(len(paths)), [len(source) for source in sources]))
+    lengths = torch.tensor([len(source) for source in sources])
+    sample_index = torch.repeat_interleave(lengths)
+    advantages, weights, final_rewards = torch.tensor([path.sample[1:4] for path in paths], dtype=torch.float32).T
     return MicroBatch(
         input_ids=torch.from_numpy(input_ids),
         position_ids=torch.from_numpy(position_ids),
@@ -85,10 +95,12 @@ def _build(paths: list[_Path], sampling: Sampling, loss_weight: float) -> MicroB
         source_index=torch.from_numpy(np.concatenate(sources)),
         target_ids=torch.from_numpy(np.concatenate([completion.token_ids for completion in completions])),
         sample_index=sample_index,
+        sample_ids=torch.tensor([path.sample.number for path in paths]),
         engine_index=torch.tensor([completion.engine for completion in completions])[sample_index],
         sampling_logprobs=torch.from_numpy(np.concatenate([completion.logprobs for completion in completions])).float(),
-        advantages=torch.tensor([path.sample.advantage for path in paths], dtype=torch.float32)[sample_index],
-        loss_weights=torch.full(sample_index.shape, loss_weight, dtype=torch.float32),
+        rewards=torch.zeros(len(sample_index), dtype=torch.float32).index_copy(0, lengths.cumsum(0) - 1, final_rewards),
+        advantages=advantages[sample_index],
+        loss_weights=(weights * loss_weight)[sample_index],
         sampling=sampling,
         routed_experts=_routing(paths),
     )

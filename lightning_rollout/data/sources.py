@@ -17,6 +17,8 @@ Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 class Table:
     name: str  # for messages
     rows: dict[int, dict[str, Any]]  # by place in the source, from 0
+    prompt_key: str = "prompt"
+    weight: float = 1.0  # in a mix of sets
 
     @property
     def columns(self) -> list[str]:

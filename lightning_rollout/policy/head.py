@@ -38,7 +38,7 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 def head_logprobs(
     hidden: Tensor, head: Any, targets: Tensor, transform: LogitTransform, sampling: Sampling
 ) -> tuple[Tensor, Tensor]:
-    """Each target's fp32 logprob under `sampling`, and the entropy there, which has no gradient."""
+    """Each target's fp32 logprob under `sampling`, and the entropy there."""
     dtype = compute_dtype(head.weight)
     with torch.autocast(hidden.device.type, enabled=False):
         arguments = (hidden.to(dtype), head.weight, head.bias, targets[:, None], transform, sampling)
@@ -63,14 +63,19 @@ def _logprob_and_entropy(raw: Tensor, targets: Tensor, *settings: Any) -> tuple[
     return logprobs.gather(1, targets)[:, 0], -logprobs.exp().mul_(logprobs).sum(dim=-1)
 
 
-def _raw_gradient(raw: Tensor, targets: Tensor, upstream: Tensor, *settings: Any) -> Tensor:
+def _raw_gradient(raw: Tensor, targets: Tensor, upstream: Tensor, of_entropy: Tensor | None, *settings: Any) -> Tensor:
     logits, slope = _final_logits(raw, targets, *settings)
     gradient = logits.softmax(dim=-1)
+    through_entropy = None
+    if of_entropy is not None:
+        logprobs = logits.log_softmax(dim=-1)
+        through_entropy = gradient * ((gradient * logprobs).sum(dim=-1, keepdim=True) - logprobs) * of_entropy[:, None]
     if raw.is_cuda:  # a comparison fuses with its neighbours, where a scatter would not
         gradient = torch.where(torch.arange(raw.shape[1], device=raw.device) == targets, gradient - 1, gradient)
     else:
         gradient.scatter_(1, targets, gradient.gather(1, targets) - 1)
-    return gradient.mul_(-upstream[:, None] * slope).to(raw.dtype)
+    gradient = gradient.mul_(-upstream[:, None] * slope)
+    return (gradient if through_entropy is None else gradient + through_entropy * slope).to(raw.dtype)
 
 
 def _chunks(hidden: Tensor, weight: Tensor, sampling: Sampling) -> list[slice]:
@@ -92,12 +97,13 @@ class _ChunkedHead(torch.autograd.Function):
             chosen[rows], entropy[rows] = score(linear(hidden[rows], weight, bias), targets[rows], *settings)
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.settings = settings
-        ctx.mark_non_differentiable(entropy)
+        ctx.set_materialize_grads(False)  # an unused entropy then costs nothing
         return chosen, entropy
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
+        of_logprobs, of_entropy = torch.zeros_like(gradients[1]) if gradients[0] is None else gradients[0], gradients[1]
         hidden_grad = torch.empty_like(hidden)
         weight_grad, bias_grad = (
             torch.zeros_like(tensor, dtype=torch.float32) if needed else None
@@ -105,7 +111,8 @@ class _ChunkedHead(torch.autograd.Function):
         )
         differentiate = fused(_raw_gradient) if hidden.is_cuda else _raw_gradient
         for rows in _chunks(hidden, weight, ctx.settings[1]):
-            grad = differentiate(linear(hidden[rows], weight, bias), targets[rows], gradients[0][rows], *ctx.settings)
+            upstream = (of_logprobs[rows], None if of_entropy is None else of_entropy[rows])
+            grad = differentiate(linear(hidden[rows], weight, bias), targets[rows], *upstream, *ctx.settings)
             hidden_grad[rows] = grad @ weight
             if weight_grad is not None:
                 weight_grad += grad.T @ hidden[rows]

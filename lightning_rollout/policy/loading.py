@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,9 +18,13 @@ from lightning_rollout.weights.export import unwrap
 @dataclass(frozen=True)
 class ModelSource:
     model: str | nn.Module
-    options: dict[str, Any]  # for `from_pretrained`
-    peft_config: Any
-    gradient_checkpointing: bool
+    options: dict[str, Any] = field(default_factory=dict)  # for `from_pretrained`
+    peft_config: Any = None
+    gradient_checkpointing: bool = False
+
+    def copy(self) -> "ModelSource":
+        """One that is not changed when this one's model trains."""
+        return replace(self, model=deepcopy(self.model))
 
     def check(self) -> None:
         """Finds a wrong name without reading any weights."""
@@ -29,14 +34,9 @@ class ModelSource:
 
     def load(self, split: bool = False, frozen_dtype: torch.dtype = torch.float32) -> Any:
         """With `split`, each rank keeps a share. `frozen_dtype` is for the base of an adapter."""
-        model = self.model
-        if isinstance(model, str):
-            # The other ways to start an adapter read the base's weights.
-            split &= getattr(self.peft_config, "init_lora_weights", True) in (True, False, "gaussian")
-            options = {"dtype": torch.float32 if self.peft_config is None else frozen_dtype} | self.options
-            with self._naming_the_model(), keeping_one_share() if split else nullcontext():
-                model = AutoModelForCausalLM.from_pretrained(model, **options)
-        assert isinstance(model, nn.Module)
+        # The other ways to start an adapter read the base's weights.
+        split &= getattr(self.peft_config, "init_lora_weights", True) in (True, False, "gaussian")
+        model = self._read(split, torch.float32 if self.peft_config is None else frozen_dtype)
         if self.gradient_checkpointing:
             unwrap(model).gradient_checkpointing_enable({"use_reentrant": False})
         if self.peft_config is not None:
@@ -47,6 +47,30 @@ class ModelSource:
             if parameter.requires_grad and parameter.dtype.itemsize < 4:
                 widen(parameter)  # in bf16, a step of 1e-6 rounds to nothing
         return model
+
+    def load_critic(self, split: bool, frozen_dtype: torch.dtype) -> Any:
+        """The model with one output in place of its vocabulary, which starts at zero."""
+        model = self.load(split, frozen_dtype)
+        base = unwrap(model)
+        head = nn.Linear(base.get_output_embeddings().in_features, 1, device=base.device)
+        for parameter in head.parameters():
+            nn.init.zeros_(parameter)
+        base.set_output_embeddings(head)
+        base.config.tie_word_embeddings = False
+        return model
+
+    def load_frozen(self, split: bool, dtype: torch.dtype) -> Any:
+        model = replace(self, options=self.options | {"dtype": dtype})._read(split, dtype).requires_grad_(False)
+        if not isinstance(self.model, str):
+            for parameter in model.parameters():  # not the buffers, whose rotary frequencies must stay exact
+                parameter.data = parameter.data.to(dtype)
+        return model.eval()
+
+    def _read(self, split: bool, dtype: torch.dtype) -> Any:
+        if not isinstance(self.model, str):
+            return self.model
+        with self._naming_the_model(), keeping_one_share() if split else nullcontext():
+            return AutoModelForCausalLM.from_pretrained(self.model, **{"dtype": dtype} | self.options)
 
     @contextmanager
     def _naming_the_model(self) -> Iterator[None]:

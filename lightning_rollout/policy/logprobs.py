@@ -25,11 +25,22 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
 
     def score(head: nn.Module, hidden: Tensor) -> Tensor:
         logprobs, entropy = head_logprobs(hidden, head, microbatch.target_ids, transform, microbatch.sampling)
-        if logprobs.requires_grad and microbatch.logprobs is None:
-            microbatch.logprobs, microbatch.entropy = logprobs.detach(), entropy
+        if logprobs.requires_grad:
+            microbatch.entropy = entropy
+            if microbatch.logprobs is None:
+                microbatch.logprobs = logprobs.detach()
         return logprobs
 
-    return in_place_of_head(model, (tree_inputs if uses_trees(model) else padded_inputs)(microbatch), score)
+    return in_place_of_head(model, _inputs(model, microbatch), score)
+
+
+def token_values(critic: nn.Module, microbatch: MicroBatch) -> Tensor:
+    """In fp32, the critic's value of the state in which each token was sampled."""
+
+    def value(head: Any, hidden: Tensor) -> Tensor:
+        return (hidden.float() * head.weight.float()).sum(dim=1) + head.bias.float()
+
+    return in_place_of_head(critic, _inputs(critic, microbatch), value)
 
 
 @torch.no_grad()
@@ -52,6 +63,10 @@ def reference_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
 
 def uses_trees(model: nn.Module) -> bool:
     return bool(unwrap(model).config.get_text_config()._attn_implementation == TREE_ATTENTION)
+
+
+def _inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
+    return (tree_inputs if uses_trees(model) else padded_inputs)(microbatch)
 
 
 def tree_inputs(microbatch: MicroBatch) -> Inputs:

@@ -13,8 +13,11 @@ from typing import Any
 from lightning_rollout.errors import InputError, RewardError, did_you_mean
 from lightning_rollout.records import Episode, Group
 from lightning_rollout.rewards.builtin import BY_NAME
+from lightning_rollout.rewards.model import RewardModel
 
 RewardFunc = str | Callable[..., Any]
+RewardFuncs = RewardFunc | Sequence[RewardFunc] | Mapping[str, RewardFunc | Sequence[RewardFunc]]
+RewardWeights = Sequence[float] | Mapping[str, Sequence[float]]
 
 
 class Reward:
@@ -24,8 +27,12 @@ class Reward:
 
     def __init__(self, name: str, func: Callable[..., Any], weight: float) -> None:
         self.name, self.func, self.weight = name, func, weight
+        self.source: str | None = None  # the one data set that it scores, if not all
         self._parameters = dict(inspect.signature(func).parameters)
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+
+    def applies_to(self, source: str) -> bool:
+        return self.source in (None, source)
 
     def check(self, columns: Sequence[str], source: str) -> None:
         for name, parameter in self._parameters.items():
@@ -130,7 +137,23 @@ class VerlReward(Reward):
         return [self._score(result["score"])]
 
 
-def make_rewards(funcs: RewardFunc | Sequence[RewardFunc], weights: Sequence[float] | None) -> list[Reward]:
+def make_rewards(funcs: RewardFuncs | None, weights: RewardWeights | None) -> list[Reward]:
+    """For all data sets, or from mappings for each set by its name."""
+    if not isinstance(funcs, Mapping):
+        if isinstance(weights, Mapping):
+            raise InputError("`reward_weights` can name data sets only if `reward_funcs` does.")
+        return [] if funcs is None else _rewards(funcs, weights)
+    if weights is not None and not (isinstance(weights, Mapping) and weights.keys() <= funcs.keys()):
+        raise InputError(f"`reward_weights` must map some of {list(funcs)} to their weights, not {weights}.")
+    rewards = []
+    for source, own in funcs.items():
+        for reward in _rewards(own, (weights or {}).get(source)):
+            reward.name, reward.source = f"{source}/{reward.name}", source
+            rewards.append(reward)
+    return rewards
+
+
+def _rewards(funcs: RewardFunc | Sequence[RewardFunc], weights: Sequence[float] | None) -> list[Reward]:
     funcs = [funcs] if isinstance(funcs, str) or callable(funcs) else list(funcs)
     weights = [1.0] * len(funcs) if weights is None else list(weights)
     if not funcs:
@@ -156,10 +179,12 @@ def _find(name: str) -> Any:
     if name in BY_NAME:
         return BY_NAME[name]
     place, colon, function = name.rpartition(":")
+    if not colon and "/" in name and not name.endswith(".py"):
+        return RewardModel(name)
     if not colon:
         raise InputError(
-            f"There is no reward {name!r}. Use one of {list(BY_NAME)}, 'file.py:function' or 'module:function'."
-            + did_you_mean(name, BY_NAME)
+            f"There is no reward {name!r}. Use one of {list(BY_NAME)}, 'file.py:function', 'module:function', "
+            "or a reward model's hub name or path." + did_you_mean(name, BY_NAME)
         )
     try:
         if not place.endswith(".py"):

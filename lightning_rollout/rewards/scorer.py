@@ -3,10 +3,10 @@
 import asyncio
 import inspect
 import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
-from lightning_rollout.errors import RewardError
+from lightning_rollout.errors import InputError, RewardError
 from lightning_rollout.records import Episode, Group
 from lightning_rollout.rewards.functions import Reward
 from lightning_rollout.rewards.time_limit import OutOfTime, call_with_time_limit
@@ -21,8 +21,23 @@ class Scorer:
         self._groups_seen = 0
         self._never_varied = {reward.name for reward in rewards}
 
+    def check(self, source: str, table_name: str, columns: list[str]) -> None:
+        rewards = [reward for reward in self.rewards if reward.applies_to(source)]
+        if self.rewards and not rewards:
+            named = sorted({str(reward.source) for reward in self.rewards})
+            raise InputError(f"`reward_funcs` has rewards for the sets {named}, and none for {source or table_name!r}.")
+        for reward in rewards:
+            reward.check(columns, table_name)
+
+    def keep_to(self, sources: Collection[str]) -> None:
+        """Only the rewards of these sets are expected to vary in training."""
+        self._never_varied &= {one.name for one in self.rewards if any(map(one.applies_to, sources))}
+
     async def score(self, group: Group, trainer_state: Any, run_blocking: RunBlocking) -> None:
-        calls = [(reward, *call) for reward in self.rewards for call in reward.calls(group, trainer_state)]
+        for episode in group.episodes:
+            episode.scores = dict.fromkeys(reward.name for reward in self.rewards)
+        rewards = [reward for reward in self.rewards if reward.applies_to(group.prompt.source)]
+        calls = [(reward, *call) for reward in rewards for call in reward.calls(group, trainer_state)]
         finished = await asyncio.gather(*(self._run(*call, group, run_blocking) for call in calls))
         # Without a score that ran out of time, the sum would be a penalty that no reward gave.
         unfinished = {

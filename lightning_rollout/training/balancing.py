@@ -16,20 +16,20 @@ def assign(costs: Sequence[int], ranks: int) -> list[int]:
     return owners
 
 
-def balance(world: Ranks, prompts: list[Prompt], groups: list[Group], skip_zero_advantage: bool) -> list[Group]:
-    """`prompts` is the whole batch, and `groups` are those that this rank collected."""
+def balance(world: Ranks, prompts: list[Prompt], groups: dict[int, Group], skip_zero_advantage: bool) -> list[Group]:
+    """`groups` are those that this rank collected, by their places in `prompts`."""
     if world.size == 1:
-        return groups
-    own = {group.prompt.index: _tokens(group, skip_zero_advantage) for group in groups}
-    costs = {row: cost for part in world.gather(own) for row, cost in part.items()}
+        return list(groups.values())
+    own = {place: _tokens(group, skip_zero_advantage) for place, group in groups.items()}
+    costs = {place: cost for part in world.gather(own) for place, cost in part.items()}
     owners = dict(zip(costs, assign(list(costs.values()), world.size), strict=True))
     # Every rank has the prompts, whose columns need not be picklable.
     parcels = [
-        {group.prompt.index: (group.episodes, group.metrics) for group in groups if owners[group.prompt.index] == rank}
+        {place: (group.episodes, group.metrics) for place, group in groups.items() if owners[place] == rank}
         for rank in range(world.size)
     ]
-    received = {row: contents for parcel in world.exchange(parcels) for row, contents in parcel.items()}
-    return [Group(prompt, *received[prompt.index]) for prompt in prompts if prompt.index in received]
+    received = {place: contents for parcel in world.exchange(parcels) for place, contents in parcel.items()}
+    return [Group(prompts[place], *received[place]) for place in sorted(received)]
 
 
 def _tokens(group: Group, skip_zero_advantage: bool) -> int:

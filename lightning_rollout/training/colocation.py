@@ -71,8 +71,7 @@ class ColocatedEngine:
             with self._world.together():
                 engine.wake_kv_cache()
             lap("wake")
-            with self._world.together():
-                yield seconds
+            yield seconds
             mark = time.perf_counter()
             with self._world.together():
                 engine.sleep()

@@ -1,6 +1,5 @@
 """What a person sees of a rollout: a progress bar, and a table of completions."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,9 +39,7 @@ def log_completions(trainer: Trainer, key: str, groups: list[Group]) -> None:
     rows = [
         {
             "step": trainer.global_step,
-            "prompt": content
-            if isinstance(content := group.prompt.content, str)
-            else json.dumps(content, ensure_ascii=False, default=str),
+            "prompt": group.prompt.text,
             "completion": episode.text,
             "reward": episode.reward,
             "advantage": episode.advantage,

@@ -15,24 +15,29 @@ from lightning_rollout.training.strategies import shards_weights
 
 class LazyModelModule(LightningModule):
     model: Any
+    critic: Any
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, critic: ModelSource | None) -> None:
         super().__init__()
-        source.check()
-        self._unread: ModelSource | None = source
+        for one in filter(None, (source, critic)):
+            one.check()
+        self._unread: tuple[ModelSource, ModelSource | None] | None = (source, critic)
         if not isinstance(source.model, str):
             self._read()
 
     def _read(self) -> None:
-        source, trainer = vars(self).get("_unread"), self._trainer
-        if source is None or "model" in self._modules:
+        unread, trainer = vars(self).get("_unread"), self._trainer
+        if unread is None:
             return
         split = trainer is not None and shards_weights(trainer) and distributed.is_initialized()
         # A frozen base needs no more bits than it is used with. FSDP wants one type in a layer.
         in_bf16 = (
             trainer and str(trainer.precision).startswith("bf16") and not isinstance(trainer.strategy, FSDPStrategy)
         )
-        self._modules["model"], self._unread = source.load(split, torch.bfloat16 if in_bf16 else torch.float32), None
+        (source, critic), options = unread, (split, torch.bfloat16 if in_bf16 else torch.float32)
+        if "model" not in self._modules:
+            self._modules["model"] = source.load(*options)
+        self._modules["critic"], self._unread = critic and critic.load_critic(*options), None
 
     def _read_unless_launching(self) -> None:
         """Launchers walk the module before the ranks have met."""
@@ -41,7 +46,7 @@ class LazyModelModule(LightningModule):
 
     @override
     def __getattr__(self, name: str) -> Any:
-        if name == "model":
+        if name in ("model", "critic"):
             self._read()
         return super().__getattr__(name)
 

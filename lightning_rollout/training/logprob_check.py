@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_rollout.errors import LogprobGapError
-from lightning_rollout.records import MicroBatch
+from lightning_rollout.records import NO_ENGINE, MicroBatch
 from lightning_rollout.training.strategies import world
 
 
@@ -48,15 +48,18 @@ def _combined(parts: list[dict[str, float]]) -> dict[str, float]:
 
 
 def _totals_by_engine(microbatches: Iterable[MicroBatch]) -> dict[int, dict[str, float]]:
+    # After a rollout's first update, only the old logprobs are those of the weights that sampled.
     columns = [
-        torch.stack([one.engine_index, one.logprobs, one.sampling_logprobs, one.entropy])[:, one.loss_weights > 0]
+        torch.stack([one.engine_index, ours, one.sampling_logprobs, one.entropy.detach()])
         for one in microbatches
-        if one.logprobs is not None and one.entropy is not None
+        if one.entropy is not None
+        and (ours := one.logprobs if one.old_logprobs is None else one.old_logprobs) is not None
     ]
     if not columns:
         return {}
     table = torch.cat(columns, dim=1).cpu()
-    return {int(engine): _totals(*table[1:, table[0] == engine]) for engine in table[0].unique()}
+    engines = set(table[0].unique().int().tolist()) - {NO_ENGINE}
+    return {engine: _totals(*table[1:, table[0] == engine]) for engine in sorted(engines)}
 
 
 def _totals(logprobs: torch.Tensor, sampled: torch.Tensor, entropy: torch.Tensor) -> dict[str, float]:

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from lightning_rollout.algorithms import make_algorithm
+from lightning_rollout.algorithms import make_algorithm, settings_of
 from lightning_rollout.chat.codec import Codec
 from lightning_rollout.errors import InputError
 from lightning_rollout.memory import cache_host_allocations
@@ -15,6 +15,7 @@ from lightning_rollout.policy import prepare
 from lightning_rollout.policy.fusion import fuse_layers
 from lightning_rollout.policy.loading import load_tokenizer
 from lightning_rollout.policy.routing import expert_layers
+from lightning_rollout.training.frozen import Reference
 from lightning_rollout.training.strategies import shards_weights, uses_deepspeed
 from lightning_rollout.weights.export import unwrap
 
@@ -30,38 +31,61 @@ class Policy:
                 f"{type(module).__name__} must keep its Hugging Face causal language model in `self.model`."
             )
         prepare.check_exportable(model)
-        prepare.train_without_noise(model)
+        for one in self.models:
+            prepare.train_without_noise(one)
         base = unwrap(model)
         if replay_routing and not expert_layers(model):
             raise InputError(f"`replay_routing` is for a mixture of experts, and {type(base).__name__} is none.")
         tokenizer = getattr(module, "tokenizer", None)
-        self.codec = Codec(load_tokenizer(base.name_or_path) if tokenizer is None else tokenizer, base)
-        self.algorithm = make_algorithm(getattr(module, "algorithm", "grpo"))
+        tokenizer = load_tokenizer(base.name_or_path) if tokenizer is None else tokenizer
+        self.codec = Codec(tokenizer, base)
+        algorithm = self.algorithm = settings_of(make_algorithm(getattr(module, "algorithm", "grpo")))
+        if algorithm.updates_per_rollout > 1 and trainer.accumulate_grad_batches > 1:
+            raise InputError(
+                "`num_iterations` and `num_minibatches` cannot be combined with `accumulate_grad_batches`. "
+                "Raise `prompts_per_step` instead: memory does not depend on it."
+            )
+        if algorithm.critic and self.critic is None:
+            raise InputError(f"The algorithm needs a critic, and {type(module).__name__} has no `self.critic`.")
+        fitting = trainer.state.fn == "fit"
+        self.reference = Reference(module, algorithm.reference, tokenizer) if algorithm.beta and fitting else None
         self.context_length: int | None = getattr(base.config.get_text_config(), "max_position_embeddings", None)
-        self._buffers = prepare.fp32_buffers(model)
+        self._buffers = [buffer for one in self.models for buffer in prepare.fp32_buffers(one)]
 
     @property
     def model(self) -> Any:
         """Sharding may have put a wrapper in its place."""
         return self._module.model
 
-    def ready(self) -> None:
+    @property
+    def critic(self) -> Any:
+        return getattr(self._module, "critic", None)
+
+    @property
+    def models(self) -> list[Any]:
+        """Those that train."""
+        return [self.model] if self.critic is None else [self.model, self.critic]
+
+    def ready(self, offload: bool) -> None:
         """Once the model is on its device and in its precision."""
         trainer, device = self._trainer, self._trainer.strategy.root_device
         if isinstance(trainer.model, FullyShardedDataParallel):
             raise InputError("Under FSDPStrategy, call `shard_model(self)` in the module's `configure_model`.")
         prepare.restore_buffers(self._buffers)
         prepare.check_head(self.model, device)
-        if reason := prepare.enable_trees(self.model, device):
-            warnings.warn(
-                f"{type(unwrap(self.model)).__name__} trains on padded rows, without sharing prefixes: {reason}.",
-                stacklevel=1,
-            )
+        for model in self.models:
+            if reason := prepare.enable_trees(model, device):
+                warnings.warn(
+                    f"{type(unwrap(model)).__name__} trains on padded rows, without sharing prefixes: {reason}.",
+                    stacklevel=1,
+                )
+        if self.reference:
+            self.reference.ready(trainer, offload)
         if self._replay_routing:
             prepare.enable_routing_replay(self.model, device)
         # ZeRO-3 gathers weights in hooks inside each layer, which would cut the compiled code to pieces.
         if device.type == "cuda" and not (uses_deepspeed(trainer) and shards_weights(trainer)):
-            fuse_layers(self.model)
+            fuse_layers(self._module)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         # DeepSpeed keeps fp32 weights in its optimizer.
         if any(parameter.dtype.itemsize < 4 for parameter in trained) and not uses_deepspeed(trainer):

@@ -8,9 +8,13 @@ from lightning.pytorch import Trainer
 from lightning_rollout.records import ExperienceBatch, Group, MicroBatch
 from lightning_rollout.training.display import log_completions
 from lightning_rollout.training.logprob_check import check_logprobs
-from lightning_rollout.training.metrics import episode_metrics
+from lightning_rollout.training.metrics import metrics_by_set, token_metrics
 
 _ON_PROGRESS_BAR = ("reward", "val/reward")
+
+
+def evaluation_stage(trainer: Trainer) -> str:
+    return "test" if trainer.testing else "predict" if trainer.predicting else "val"
 
 
 class Reporter:
@@ -18,44 +22,59 @@ class Reporter:
         self._max_logprob_gap, self._pass_reward, self._table_interval = max_logprob_gap, pass_reward, table_interval
         self.initial_validation: dict[str, float] = {}
         self._validation: dict[str, float] = {}
+        self._rollout: dict[str, float] = {}  # logged with each of the rollout's updates
         self._step: dict[str, float] = {}
         self._unchecked: list[MicroBatch] = []
+        self._step_began: float | None = None
+        self._training_began: float | None = None
 
-    def begin_step(self) -> None:
-        self._step_began, self._unchecked = time.perf_counter(), []
+    def begin_rollout(self) -> None:
+        self._step_began, self._training_began, self._unchecked = time.perf_counter(), None, []
 
     def collected(self, trainer: Trainer, groups: list[Group], seconds: dict[str, float]) -> None:
-        self._version = trainer.global_step
-        versions = [turn.version for group in groups for episode in group.episodes for turn in episode.turns]
-        self._step = episode_metrics(trainer, groups) | {f"time/{phase}": value for phase, value in seconds.items()}
-        self._step["weights/version"] = float(max(versions, default=self._version))
-        self._step["weights/staleness"] = float(self._version - min(versions, default=self._version))
-        if self._table_interval and self._version % self._table_interval == 0:
+        self._rollout = metrics_by_set(trainer, groups) | {"weights/version": float(trainer.global_step)}
+        self._step = {f"time/{phase}": value for phase, value in seconds.items()}
+        self._collected_at = time.perf_counter()
+        if self._table_interval and trainer.global_step % self._table_interval == 0:
             log_completions(trainer, "completions", groups)
-        self._training_began = time.perf_counter()
 
-    def training_on(self, batch: ExperienceBatch) -> None:
+    def training_on(self, trainer: Trainer, batch: ExperienceBatch) -> None:
         self._unchecked += batch
+        self._step_before = trainer.global_step
+        if kl_coef := batch.microbatches[0].kl_coef:
+            self._step["kl_coef"] = kl_coef
+        if self._training_began is None:
+            self._training_began = time.perf_counter()
+            if self._step_began is not None:
+                self._step["time/experience"] = self._training_began - self._collected_at
 
     def check(self, trainer: Trainer) -> None:
-        microbatches, self._unchecked = self._unchecked, []
-        self._step |= check_logprobs(trainer, microbatches, self._max_logprob_gap)
+        """DeepSpeed calls its hook for every batch, so what has been seen stays until the step is logged."""
+        self._step |= check_logprobs(trainer, self._unchecked, self._max_logprob_gap)
 
     def log_step(self, trainer: Trainer) -> None:
-        if trainer.global_step == self._version:  # still accumulating
+        if trainer.global_step == self._step_before or self._training_began is None:  # still accumulating
             return
+        metrics = self._rollout | self._step | token_metrics(trainer, self._unchecked)
+        if "weights/version" in metrics:
+            metrics["weights/staleness"] = self._step_before - metrics["weights/version"]
         if trainer.strategy.root_device.type == "cuda":
             torch.cuda.synchronize()
         now = time.perf_counter()
-        _log(trainer, self._step | {"time/train": now - self._training_began, "time/step": now - self._step_began})
+        metrics |= {
+            "time/train": now - self._training_began,
+            "time/step": now - (self._step_began or self._training_began),
+        }
+        _log(trainer, metrics)
+        self._step, self._unchecked, self._step_began, self._training_began = {}, [], None, None
 
-    def validated(self, trainer: Trainer, groups: list[Group]) -> None:
-        metrics = episode_metrics(trainer, groups, self._pass_reward)
-        self._validation = {f"val/{name}": value for name, value in metrics.items()}
+    def evaluated(self, trainer: Trainer, groups: list[Group]) -> None:
+        stage, metrics = evaluation_stage(trainer), metrics_by_set(trainer, groups, self._pass_reward)
+        self._validation = {f"{stage}/{name}": value for name, value in metrics.items()}
         if self._table_interval:
-            log_completions(trainer, "val/completions", groups)
+            log_completions(trainer, f"{stage}/completions", groups)
 
-    def log_validation(self, trainer: Trainer) -> None:
+    def log_evaluation(self, trainer: Trainer) -> None:
         _log(trainer, self._validation)
         # Lightning drops a sanity check's metrics. Over the whole set, they are the score before training.
         if trainer.sanity_checking and trainer.num_sanity_val_batches == trainer.num_val_batches:

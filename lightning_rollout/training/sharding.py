@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -21,30 +21,39 @@ _HALF_DTYPES = {"bf16": torch.bfloat16, "16": torch.float16}
 
 
 def shard_model(module: LightningModule) -> None:
-    """Shards `module.model` as the Trainer's strategy asks, or does nothing. Call it from `configure_model`."""
+    """Shards `module.model` and any `module.critic` as the Trainer's strategy asks. Call it from `configure_model`."""
     trainer = module._trainer
     if trainer is None or not shards_weights(trainer):
         return
-    model: Any = module.model
-    if is_sharded(model):
-        return
     strategy, half = trainer.strategy, _HALF_DTYPES.get(str(trainer.precision).partition("-")[0])
-    if isinstance(strategy, ModelParallelStrategy):
-        shard = _fsdp2(strategy, half)
-    else:
-        shard = _fsdp(strategy) if isinstance(strategy, FSDPStrategy) else _zero(strategy, half)
+    for name in ("model", "critic"):
+        if (model := getattr(module, name, None)) is None or is_sharded(model):
+            continue
+        if isinstance(strategy, ModelParallelStrategy):
+            shard = _fsdp2(trainer, half)
+        else:
+            shard = _fsdp(strategy) if isinstance(strategy, FSDPStrategy) else _zero(strategy, half)
+        setattr(module, name, _by_layers(model, shard, strategy.root_device))
+
+
+def shard_frozen(model: nn.Module, trainer: Trainer) -> None:
+    """With FSDP2 under every strategy: it needs no optimizer, and no place in the LightningModule."""
+    _by_layers(model, _fsdp2(trainer, None), trainer.strategy.root_device)
+
+
+def _by_layers(model: nn.Module, shard: Sharder, device: torch.device) -> nn.Module:
     # FSDP hides a layer's parameters among its own, so those outside all layers are listed first.
     layers = decoder_layers(model)
     outside = [one for name, one in model.named_parameters() if not name.startswith(tuple(f"{at}." for at in layers))]
     for name, layer in layers.items():
         for parameter in layer.parameters():
-            assemble(parameter, strategy.root_device)
+            assemble(parameter, device)
         model.set_submodule(name, shard(layer))
     for parameter in outside:
-        assemble(parameter, strategy.root_device)
+        assemble(parameter, device)
     for buffer in model.buffers():
-        buffer.data = buffer.data.to(strategy.root_device)
-    module.model = shard(model)
+        buffer.data = buffer.data.to(device)
+    return shard(model)
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -52,9 +61,9 @@ def is_sharded(model: nn.Module) -> bool:
     return by_zero or isinstance(model, FSDPModule | FullyShardedDataParallel)
 
 
-def _fsdp2(strategy: ModelParallelStrategy, half: torch.dtype | None) -> Sharder:
+def _fsdp2(trainer: Trainer, half: torch.dtype | None) -> Sharder:
     """Over all ranks. The strategy's own mesh would make a machine's GPUs tensor-parallel by default."""
-    mesh = init_device_mesh(strategy.root_device.type, (strategy.world_size,))
+    mesh = init_device_mesh(trainer.strategy.root_device.type, (trainer.world_size,))
     precision = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
     def shard(unit: nn.Module) -> nn.Module:

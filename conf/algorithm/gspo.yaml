@@ -1,0 +1,3 @@
+_target_: lightning_rollout.make_algorithm
+name: gspo
+# Any setting in docs/algorithms.md passes through: +algorithm.num_iterations=2

@@ -1,0 +1,178 @@
+"""One algorithm whose parts are settings. The presets only choose them."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_rollout.algorithms import losses
+from lightning_rollout.algorithms.advantages import ESTIMATORS, Estimator, Rewards, overlong_penalty
+from lightning_rollout.algorithms.aggregation import AGGREGATIONS, Aggregation, Totals
+from lightning_rollout.algorithms.kl import KL_ESTIMATORS, KLEstimator
+from lightning_rollout.errors import InputError, require_count
+from lightning_rollout.records import Episode, MicroBatch
+
+_NEED_A_GROUP = ("standardised", "centred", "leave_one_out")
+_NOT_NEGATIVE = "epsilon epsilon_high beta entropy_coef importance_sampling_clip_min vf_coef cliprange_value"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyGradient:
+    """docs/algorithms.md describes the settings. A part is a name, or a function of your own."""
+
+    advantage: str | Estimator = "standardised"
+    overlong_buffer: float = 0.0
+    mask_truncated_completions: bool = False
+    max_resamples: int = 0
+    # With a `gamma`, the group's estimate becomes the last token's reward, and each token gets its own advantage.
+    gamma: float | None = None
+    lam: float = 1.0
+    whiten: bool = False
+    critic: Any = False  # True starts it from the policy; or a name or a model
+    vf_coef: float = 0.5
+    cliprange_value: float = 0.2
+
+    policy_loss: str | losses.PolicyLoss = "clipped"
+    ratio_level: str = "token"
+    epsilon: float = 0.2
+    epsilon_high: float | None = None
+    sapo_temperature_pos: float = 1.0
+    sapo_temperature_neg: float = 1.05
+    aggregation: str | Aggregation = "token"
+    entropy_coef: float = 0.0
+    num_iterations: int = 1
+    num_minibatches: int = 1
+
+    beta: float = 0.0
+    kl_in: str = "loss"
+    kl_estimator: str | KLEstimator = "k3"
+    use_bias_correction_kl: bool = True
+    kl_target: float | None = None
+    kl_horizon: int = 10_000
+    reference: Any = None  # a name or a model; by default the policy before training
+
+    importance_sampling_mode: str | None = "token_truncate"
+    importance_sampling_clip_min: float = 0.0
+    importance_sampling_clip_max: float = 3.0
+
+    def __post_init__(self) -> None:
+        self._choose("advantage", ESTIMATORS, or_function=True)
+        self._choose("policy_loss", ("clipped", "cispo", "sapo"), or_function=True)
+        self._choose("aggregation", AGGREGATIONS, or_function=True)
+        self._choose("kl_estimator", KL_ESTIMATORS, or_function=True)
+        self._choose("ratio_level", losses.RATIO_LEVELS)
+        self._choose("importance_sampling_mode", losses.CORRECTIONS)
+        self._choose("kl_in", ("loss", "reward"))
+        for name in ("num_iterations", "num_minibatches", "kl_horizon", "max_resamples"):
+            require_count(name, getattr(self, name), minimum=int(name != "max_resamples"))
+        self._require(_NOT_NEGATIVE, "at least 0", lambda value: value >= 0)
+        self._require("gamma lam overlong_buffer", "from 0 to 1", lambda value: 0 <= value <= 1)
+        self._require("kl_target sapo_temperature_pos sapo_temperature_neg", "above 0", lambda value: value > 0)
+        self._require("importance_sampling_clip_max", "at least 1", lambda value: value >= 1)
+        if self.gamma is None and (self.critic or self.lam != 1):
+            raise InputError("A `critic` and `lam` need a `gamma`.")
+        if (self.kl_in, self.kl_estimator, self.use_bias_correction_kl) == ("loss", "k1", False):
+            raise InputError("k1 in the loss has no gradient on average without `use_bias_correction_kl`.")
+        if not self.beta and (self.kl_target is not None or self.reference is not None):
+            raise InputError("`kl_target` and `reference` need a `beta` above 0.")
+
+    @property
+    def updates_per_rollout(self) -> int:
+        return self.num_iterations * self.num_minibatches
+
+    @property
+    def advantages_are_final(self) -> bool:
+        """Whether a group's rewards alone decide them."""
+        return self.gamma is None and not self.whiten and not (self.beta and self.kl_in == "reward")
+
+    @property
+    def zero_advantage_is_idle(self) -> bool:
+        known_loss = type(self).loss is PolicyGradient.loss and isinstance(self.policy_loss, str)
+        return known_loss and self.advantages_are_final and not self.beta and not self.entropy_coef
+
+    def check_run(self, has_rewards: bool, num_generations: int, prompts_per_step: int) -> None:
+        if not has_rewards and self.advantage != "ignored":
+            raise InputError("Training needs `reward_funcs`.")
+        if num_generations < 2 and (self.advantage in _NEED_A_GROUP or self.max_resamples):
+            raise InputError("The algorithm compares the samples of a prompt, so `num_generations` must be at least 2.")
+        if prompts_per_step < self.num_minibatches:
+            raise InputError(f"{prompts_per_step} prompts a step cannot fill {self.num_minibatches} minibatches.")
+
+    def shaped_reward(self, episode: Episode, max_length: int) -> float | None:
+        if episode.reward is None:
+            return None
+        return episode.reward + overlong_penalty(episode.num_tokens, max_length, self.overlong_buffer)
+
+    def advantages(self, rewards: Rewards) -> list[float]:
+        return list(_part(self.advantage, ESTIMATORS)(rewards))
+
+    def trains_on(self, episode: Episode) -> bool:
+        """Without a baseline in its group, an unscored episode would count as a reward of 0."""
+        unscored = episode.reward is None and not self.advantages_are_final and self.advantage != "ignored"
+        return not unscored and not (self.mask_truncated_completions and episode.turns[-1].finish_reason == "length")
+
+    def token_weight(self, length: int, totals: Totals) -> float:
+        return float(_part(self.aggregation, AGGREGATIONS)(length, totals))
+
+    def kl(self, log_ratio: Tensor) -> Tensor:
+        return _part(self.kl_estimator, KL_ESTIMATORS)(log_ratio)
+
+    def loss(self, logprobs: Tensor, microbatch: MicroBatch) -> Tensor:
+        """This micro-batch's share of the update's loss."""
+        # With one update for each rollout, the weights that sampled are these, and need no pass of their own.
+        old = logprobs.detach() if microbatch.old_logprobs is None else microbatch.old_logprobs
+        samples, advantages = microbatch.sample_index, microbatch.advantages
+        ratio = losses.policy_ratio(logprobs - old, samples, self.ratio_level)
+        per_token = self._policy_loss()(ratio, logprobs, advantages)
+        if mode := self.importance_sampling_mode:
+            bounds = (self.importance_sampling_clip_min, self.importance_sampling_clip_max)
+            per_token = per_token * losses.mismatch_weights(old, microbatch.sampling_logprobs, samples, mode, *bounds)
+        if self.updates_per_rollout > 1 and self.policy_loss == "clipped":
+            beyond = torch.where(advantages > 0, ratio > 1 + self._epsilon_high, ratio < 1 - self.epsilon)
+            microbatch.metrics["clip_ratio/region_mean"] = beyond & (advantages != 0)
+        if microbatch.ref_logprobs is not None:
+            kl = self.kl(logprobs - microbatch.ref_logprobs)
+            if self.kl_in == "loss":
+                kl = kl * losses.policy_ratio(logprobs - old, samples, "token") if self.use_bias_correction_kl else kl
+                per_token = per_token + microbatch.kl_coef * kl
+            microbatch.metrics["kl"] = kl.detach()
+        if self.entropy_coef:
+            assert microbatch.entropy is not None
+            per_token = per_token - self.entropy_coef * microbatch.entropy
+        return (per_token * microbatch.loss_weights).sum()
+
+    def critic_loss(self, values: Tensor, microbatch: MicroBatch) -> Tensor:
+        assert microbatch.values is not None and microbatch.returns is not None
+        per_token = losses.value_loss(values, microbatch.values, microbatch.returns, self.cliprange_value)
+        microbatch.metrics |= {"critic/loss": per_token.detach(), "critic/value": values.detach()}
+        return self.vf_coef * (per_token * microbatch.loss_weights).sum()
+
+    @property
+    def _epsilon_high(self) -> float:
+        return self.epsilon if self.epsilon_high is None else self.epsilon_high
+
+    def _policy_loss(self) -> losses.PolicyLoss:
+        named = {
+            "clipped": partial(losses.clipped, low=self.epsilon, high=self._epsilon_high),
+            "cispo": partial(losses.cispo, high=self._epsilon_high),
+            "sapo": partial(losses.sapo, positive=self.sapo_temperature_pos, negative=self.sapo_temperature_neg),
+        }
+        return _part(self.policy_loss, named)
+
+    def _choose(self, name: str, choices: Collection[Any], or_function: bool = False) -> None:
+        value = getattr(self, name)
+        if not (or_function and callable(value)) and value not in list(choices):
+            raise InputError(f"`{name}` must be one of {list(choices)}{' or a function' * or_function}, not {value!r}.")
+
+    def _require(self, names: str, wording: str, holds: Callable[[float], bool]) -> None:
+        for name in names.split():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and holds(value)):
+                raise InputError(f"`{name}` must be {wording}, not {value!r}.")
+
+
+def _part(choice: Any, named: dict[str, Any]) -> Callable[..., Any]:
+    return choice if callable(choice) else named[choice]

@@ -1,0 +1,64 @@
+"""The callback that writes sampled episodes to Parquet files."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from typing_extensions import override
+
+from lightning_rollout.records import ExperienceBatch
+from lightning_rollout.training.reporter import evaluation_stage
+
+
+class SaveEpisodes(Callback):
+    """Writes a file for each batch and rank, as `<stage>/<step>-<batch>-<rank>.parquet` in `dirpath`.
+
+    A resumed run replaces the files of the steps that it repeats.
+    """
+
+    def __init__(self, dirpath: str | os.PathLike[str]) -> None:
+        self.dirpath = Path(dirpath)
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._write(trainer, "train", batch, batch_idx)
+
+    @override
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._write(trainer, evaluation_stage(trainer), batch, batch_idx)
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def _write(self, trainer: Trainer, stage: str, batch: ExperienceBatch, place: int) -> None:
+        import pyarrow as arrow
+        from pyarrow import parquet
+
+        if batch.repeated or not batch.groups:
+            return
+        rows = [
+            {
+                "step": trainer.global_step,
+                "set": group.prompt.source,
+                "row": group.prompt.index,
+                "sample": sample,
+                "prompt": group.prompt.text,
+                "completion": episode.text,
+                "completion_ids": episode.token_ids,
+                "finish_reason": episode.turns[-1].finish_reason,
+                "reward": episode.reward,
+                **{f"rewards/{name}": score for name, score in episode.scores.items()},
+            }
+            for group in batch.groups
+            for sample, episode in enumerate(group.episodes)
+        ]
+        table = arrow.Table.from_pylist(rows)
+        # A reward that applied to no row here must have the same type as in the other files.
+        schema = arrow.schema(one.with_type(arrow.float64()) if "reward" in one.name else one for one in table.schema)
+        file = self.dirpath / stage / f"{trainer.global_step:08}-{place:06}-{trainer.global_rank}.parquet"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        partial = file.with_name(f".{file.name}")
+        parquet.write_table(table.cast(schema), partial)
+        partial.replace(file)

@@ -1,0 +1,157 @@
+"""Turns scored groups into micro-batches that carry all that the loss needs."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_rollout.algorithms.aggregation import Totals
+from lightning_rollout.algorithms.credit import Trace, assign_credit, moments, whitened
+from lightning_rollout.algorithms.kl import adapted
+from lightning_rollout.data.packing import Sample, filler, pack
+from lightning_rollout.policy.logprobs import token_logprobs, token_values, uses_trees
+from lightning_rollout.records import ExperienceBatch, Group, MicroBatch, Sampling
+from lightning_rollout.training.policy_setup import Policy
+from lightning_rollout.training.strategies import world
+
+
+class ExperienceMaker:
+    def __init__(self, trainer: Trainer, policy: Policy, sampling: Sampling) -> None:
+        self._trainer, self._policy, self._sampling = trainer, policy, sampling
+        self.algorithm, self.kl_coef = policy.algorithm, policy.algorithm.beta
+        self.skips_zero_advantage = bool(getattr(trainer.lightning_module, "skip_zero_advantage", False))
+        self.in_use: list[ExperienceBatch] = []  # the minibatches of a rollout that serves several updates
+
+    def make(self, parts: list[list[Group]], max_tokens: int) -> list[ExperienceBatch]:
+        """Each part is an update's minibatch, or all together are the batches that one update accumulates."""
+        traces = [[self._traces(group) for group in part] for part in parts]
+        flat = [[trace for group in part for trace in group] for part in traces]
+        if self.algorithm.num_minibatches > 1:
+            totals = [self._totals(part) for part in flat]
+        else:
+            totals = [self._totals([trace for part in flat for trace in part])] * len(parts)
+        numbered: list[Trace] = []
+        batches = [
+            ExperienceBatch(groups, self._pack(part, total, numbered, max_tokens))
+            for groups, part, total in zip(parts, flat, totals, strict=True)
+        ]
+        microbatches = [microbatch for batch in batches for microbatch in batch]
+        self._run_models(microbatches)
+        if not self.algorithm.advantages_are_final or self.algorithm.kl_target:
+            _hand_out(microbatches, numbered)
+        if not self.algorithm.advantages_are_final:
+            self._estimate_advantages([group for part in traces for group in part])
+            _take_back(microbatches, numbered)
+        if self.algorithm.kl_target:
+            self._adapt_kl_coef(numbered, self.algorithm.kl_target)
+        return batches
+
+    def _traces(self, group: Group) -> list[Trace]:
+        algorithm, limit = self.algorithm, self._sampling.max_tokens
+        return [Trace(one, algorithm.shaped_reward(one, limit), algorithm.trains_on(one)) for one in group.episodes]
+
+    def _totals(self, traces: list[Trace]) -> Totals:
+        own = (sum(trace.episode.num_tokens for trace in traces if trace.trained), len(traces))
+        tokens, sequences = map(sum, zip(*world(self._trainer).gather(own), strict=True))
+        return Totals(tokens, sequences, self._sampling.max_tokens)
+
+    def _pack(self, traces: list[Trace], totals: Totals, numbered: list[Trace], max_tokens: int) -> list[MicroBatch]:
+        kept = [one for one in traces if one.trained and (one.episode.advantage or not self.skips_zero_advantage)]
+        # One of each engine's stays: wrong weights make all rewards equal, and the logprob check must see them.
+        witnesses = {trace.engine: trace for trace in reversed(traces)}
+        kept += [witnesses[engine] for engine in sorted(witnesses.keys() - {trace.engine for trace in kept})]
+        samples = []
+        for trace in kept:
+            episode = trace.episode
+            weight = self.algorithm.token_weight(episode.num_tokens, totals) if trace.trained else 0.0
+            (turn,) = episode.turns
+            samples.append(Sample(turn, episode.advantage, weight, trace.reward or 0.0, len(numbered)))
+            numbered.append(trace)
+        # Lightning divides by the accumulation steps, and every strategy by the ranks.
+        scale = self._trainer.accumulate_grad_batches * self._trainer.world_size
+        padded = not all(map(uses_trees, self._policy.models))
+        microbatches = pack(samples, self._sampling, scale, max_tokens, padded)
+        missing = max(1, *world(self._trainer).gather(len(microbatches))) - len(microbatches)
+        return microbatches + [filler(self._sampling) for _ in range(missing)]
+
+    def _run_models(self, microbatches: list[MicroBatch]) -> None:
+        """The passes that must see the weights as they were when the engine sampled, and the reference's."""
+
+        def run(field: str, compute: Callable[[MicroBatch], Tensor]) -> None:
+            with torch.no_grad(), self._trainer.precision_plugin.forward_context():
+                for microbatch in microbatches:
+                    setattr(microbatch, field, compute(microbatch.to(self._trainer.strategy.root_device)).cpu())
+
+        algorithm, policy = self.algorithm, self._policy
+        if algorithm.updates_per_rollout > 1 or algorithm.kl_target or (algorithm.beta and algorithm.kl_in == "reward"):
+            run("old_logprobs", partial(token_logprobs, policy.model))
+        if policy.critic is not None:
+            run("values", partial(token_values, policy.critic))
+        if policy.reference is not None:
+            # The reference's own top-k might leave out the very tokens that were sampled.
+            whole = replace(self._sampling, top_k=0, top_p=1.0)
+            with policy.reference.present() as logprobs:
+                run("ref_logprobs", lambda microbatch: logprobs(replace(microbatch, sampling=whole)))
+        for microbatch in microbatches:
+            microbatch.kl_coef = self.kl_coef
+
+    def _estimate_advantages(self, groups: list[list[Trace]]) -> None:
+        for group in groups:
+            assign_credit(self.algorithm, group, self.kl_coef)
+        if self.algorithm.whiten:
+            trained = [trace for group in groups for trace in group if trace.trained]
+            overall = torch.stack(world(self._trainer).gather(moments(trained))).sum(dim=0)
+            for trace in trained:
+                trace.tokens["advantages"] = whitened(trace.tokens["advantages"], overall)
+
+    def _adapt_kl_coef(self, traces: list[Trace], target: float) -> None:
+        own = [float(trace.log_ratio.sum()) for trace in traces if trace.trained]
+        if episodes := [kl for part in world(self._trainer).gather(own) for kl in part]:
+            kl = sum(episodes) / len(episodes)
+            self.kl_coef = adapted(self.kl_coef, kl, target, len(episodes), self.algorithm.kl_horizon)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All ranks must call it. A rollout with updates to go cannot be sampled again, since its weights are gone."""
+        unfinished: list[Any] = []
+        progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress
+        if progress.total.processed % self.algorithm.updates_per_rollout:
+            own = [[vars(one) | {"sampling": asdict(one.sampling)} for one in batch] for batch in self.in_use]
+            unfinished = world(self._trainer).gather(own)
+        return {"kl_coef": self.kl_coef if self.algorithm.kl_target else None, "unfinished": unfinished}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.algorithm.kl_target and state["kl_coef"] is not None:
+            self.kl_coef = state["kl_coef"]
+        # With other numbers of ranks or minibatches, the rest of the rollout is sampled afresh.
+        if [len(rank) for rank in state["unfinished"]] == [self.algorithm.num_minibatches] * self._trainer.world_size:
+            self.in_use = [
+                ExperienceBatch([], [MicroBatch(**one | {"sampling": Sampling(**one["sampling"])}) for one in batch])
+                for batch in state["unfinished"][self._trainer.global_rank]
+            ]
+
+
+def _hand_out(microbatches: list[MicroBatch], traces: list[Trace]) -> None:
+    """Gives each trace its own tokens' part of what the models computed."""
+    for microbatch in microbatches:
+        lengths = microbatch.sample_index.bincount().tolist()
+        for field in ("old_logprobs", "ref_logprobs", "values"):
+            if (values := getattr(microbatch, field)) is not None:
+                for number, part in zip(microbatch.sample_ids.tolist(), values.split(lengths), strict=True):
+                    if number >= 0:
+                        traces[number].tokens[field] = part
+
+
+def _take_back(microbatches: list[MicroBatch], traces: list[Trace]) -> None:
+    for microbatch in microbatches:
+        zeros = torch.zeros_like(microbatch.advantages).split(microbatch.sample_index.bincount().tolist())
+        found: list[dict[str, Tensor]] = [
+            traces[number].tokens if number >= 0 else {} for number in microbatch.sample_ids.tolist()
+        ]
+        for field in ("rewards", "advantages", *(["returns"] if microbatch.values is not None else [])):
+            setattr(
+                microbatch, field, torch.cat([own.get(field, none) for own, none in zip(found, zeros, strict=True)])
+            )

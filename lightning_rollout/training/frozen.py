@@ -1,0 +1,98 @@
+"""Models that score but never train. They stay outside the LightningModule, and so out of its checkpoints."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from lightning_rollout.errors import InputError
+from lightning_rollout.policy import prepare
+from lightning_rollout.policy.loading import ModelSource, load_tokenizer
+from lightning_rollout.policy.logprobs import reference_logprobs, token_logprobs
+from lightning_rollout.records import MicroBatch
+from lightning_rollout.training.offload import Offload
+from lightning_rollout.training.sharding import shard_frozen
+from lightning_rollout.training.strategies import shards_weights
+from lightning_rollout.weights.shards import Layout
+
+Logprobs = Callable[[MicroBatch], Tensor]
+
+
+class Frozen:
+    """A model that, with `offload`, is on the device only while it is `present`."""
+
+    def __init__(self, model: nn.Module, device: torch.device, offload: bool) -> None:
+        self._model, self._away = model, Offload(device) if offload else None
+        self._leave()
+
+    @contextmanager
+    def present(self) -> Iterator[None]:
+        if self._away:
+            self._away.move_back()
+        try:
+            yield
+        finally:
+            self._leave()
+
+    def close(self) -> None:
+        if self._away:
+            self._away.move_back()
+
+    def _leave(self) -> None:
+        Layout(self._model)  # drops what FSDP still holds gathered
+        if self._away:
+            self._away.move_out(self._model.parameters())
+
+
+class Reference:
+    """What the KL term is measured against: a teacher, the policy's base, or its copy from before training."""
+
+    def __init__(self, module: Any, chosen: Any, tokenizer: Any) -> None:
+        self._module, self._source = module, None
+        if chosen is not None:
+            self._source = ModelSource(chosen if isinstance(chosen, nn.Module) else os.fspath(chosen))
+            self._source.check()
+            if not isinstance(chosen, nn.Module) and _differ(load_tokenizer(os.fspath(chosen)), tokenizer):
+                raise InputError(f"{chosen} has another vocabulary than the policy, so it cannot score its tokens.")
+        elif not _base_is_frozen(module.model):
+            # Now, before a checkpoint is restored.
+            self._source = getattr(module, "initial", None) or ModelSource(module.model).copy()
+
+    def ready(self, trainer: Trainer, offload: bool) -> None:
+        if self._source is None:
+            return
+        device, sharded = trainer.strategy.root_device, shards_weights(trainer)
+        dtype = torch.bfloat16 if str(trainer.precision).startswith("bf16") else torch.float32
+        self._model = self._source.copy().load_frozen(sharded, dtype)
+        if sharded:
+            shard_frozen(self._model, trainer)
+        else:
+            self._model.to(device)
+        prepare.check_head(self._model, device)
+        if reason := prepare.enable_trees(self._model, device):
+            warnings.warn(f"The reference runs on padded rows, without sharing prefixes: {reason}.", stacklevel=1)
+        self._frozen = Frozen(self._model, device, offload)
+
+    @contextmanager
+    def present(self) -> Iterator[Logprobs]:
+        if self._source is None:
+            yield partial(reference_logprobs, self._module.model)
+            return
+        with self._frozen.present():
+            yield partial(token_logprobs, self._model)
+
+
+def _differ(first: Any, second: Any) -> bool:
+    """One of them may have more special tokens at the end."""
+    smaller, larger = sorted((first.get_vocab(), second.get_vocab()), key=len)
+    return not smaller.items() <= larger.items()
+
+
+def _base_is_frozen(model: nn.Module) -> bool:
+    return all("lora_" in name for name, parameter in model.named_parameters() if parameter.requires_grad)
