@@ -21,7 +21,10 @@ class StepLog(L.Callback):
 
 def run(workload: shared.Workload, folder: str) -> list[dict[str, float]]:
     model = PolicyModule(
-        workload.model, shared.LEARNING_RATE, PolicyGradient(importance_sampling_clip_max=shared.IMPORTANCE_CLIP)
+        workload.model,
+        shared.LEARNING_RATE,
+        PolicyGradient(importance_sampling_clip_max=shared.IMPORTANCE_CLIP),
+        compile_layers=workload.compile_layers,
     )
     data = RolloutDataModule(workload.rows, prompts_per_step=workload.prompts_per_step, shuffle=False)
     rollout = RolloutCallback(

@@ -78,6 +78,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default=MODEL, help="for random weights")
     parser.add_argument("--engine", choices=["vllm", "transformers"], default="vllm")
     parser.add_argument("--engine-args", type=json.loads, default={}, help="JSON, for vLLM on both sides")
+    parser.add_argument("--compile-layers", action="store_true", help="on our side only")
     parser.add_argument("--prompts", type=int, default=32 if on_gpu else 4, help="a step, with 8 samples each")
     parser.add_argument("--tokens", type=int, default=512 if on_gpu else 128, help="the longest completion")
     parser.add_argument("--workloads", nargs="+", choices=list(WORKED_EXAMPLES), default=list(WORKED_EXAMPLES))
@@ -97,7 +98,16 @@ def main() -> None:
             steps = options.steps + 1
             rows = build_prompts(problems, name, steps * options.prompts)
             compare(
-                Workload(model, rows, steps, options.prompts, options.tokens, options.engine, options.engine_args),
+                Workload(
+                    model,
+                    rows,
+                    steps,
+                    options.prompts,
+                    options.tokens,
+                    options.engine,
+                    options.engine_args,
+                    options.compile_layers,
+                ),
                 options.trl_microbatch or ([16, 32] if on_gpu else TRL_MICROBATCH[name]),
             )
 

@@ -25,6 +25,7 @@ class Workload:
     max_completion_length: int
     engine: str
     engine_overrides: dict[str, Any]
+    compile_layers: bool = False
 
     @property
     def engine_args(self) -> dict[str, Any]:

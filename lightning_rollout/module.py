@@ -48,6 +48,7 @@ class PolicyModule(LazyModelModule):
         lr_scheduler: "constant", "linear", "cosine", or a function from an optimizer to a scheduler.
         warmup_steps: For the named schedules.
         gradient_checkpointing: Recomputes activations in the backward pass, to save memory.
+        compile_layers: Compiles the training pass, which takes a while at the first step.
         model_init_kwargs: For `from_pretrained`.
     """
 
@@ -64,6 +65,7 @@ class PolicyModule(LazyModelModule):
         lr_scheduler: str | Callable[[torch.optim.Optimizer], Any] = "constant",
         warmup_steps: int = 0,
         gradient_checkpointing: bool = False,
+        compile_layers: bool = False,
         model_init_kwargs: dict[str, Any] | None = None,
     ) -> None:
         numbers = {"learning_rate": learning_rate, "weight_decay": weight_decay}
@@ -80,7 +82,7 @@ class PolicyModule(LazyModelModule):
         needs_copy = settings.beta and settings.reference is None
         initial = policy.copy() if needs_copy and (peft_config is None or isinstance(source, str)) else None
         super().__init__(policy, _critic_source(policy, settings.critic))
-        self.initial = initial
+        self.initial, self.compile_layers = initial, compile_layers
         self.critic_learning_rate = 10 * learning_rate if critic_learning_rate is None else critic_learning_rate
         self.learning_rate, self.weight_decay, self.algorithm = learning_rate, weight_decay, algorithm
         self.lr_scheduler, self.warmup_steps = lr_scheduler, warmup_steps

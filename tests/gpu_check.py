@@ -26,12 +26,14 @@ CHECKS = {
         f"gradients-{kind}": (partial(training.check_gradients, kind=kind), ())
         for kind in ("llama", "qwen3_moe", "gemma2", "gpt2")
     },
+    "gradients-compiled": (partial(training.check_gradients, kind="qwen3", compiled=True), ()),
     "sleep-transformers": (partial(engines.check_sleep_and_sync, make_engine=TransformersEngine), ()),
     "learning-transformers": (partial(training.check_learning, make_engine=TransformersEngine), ()),
     "offload": (training.check_offload, ("a GPU",)),
     "fsdp": (partial(training.check_strategies, cases=TORCH_CASES), ()),
     "fsdp-bf16": (partial(training.check_strategies, cases=["fsdp2+bf16", "fsdp+bf16"]), ()),
     "fsdp-lora": (partial(training.check_strategies, cases=["fsdp2+lora", "fsdp+lora"]), ()),
+    "ppo": (partial(training.check_strategies, cases=["fsdp2+ppo"]), ()),
     "zero": (partial(training.check_strategies, cases=ZERO_CASES), ("deepspeed",)),
     "zero-bf16": (partial(training.check_strategies, cases=["zero2+bf16", "zero3+bf16"]), ("deepspeed",)),
     "sleep-vllm": (partial(engines.check_sleep_and_sync, make_engine=VLLMEngine), ("vllm",)),

@@ -44,7 +44,10 @@ def test_a_teacher_with_another_vocabulary_is_refused(transformers_engine, tmp_p
         fit(transformers_engine, make_module(algorithm=make_algorithm("distill", teacher=tmp_path / "teacher")))
 
 
-@pytest.mark.parametrize("peft_config", [None, LoraConfig(target_modules="all-linear")])
+@pytest.mark.parametrize(
+    "peft_config",
+    [None, *(LoraConfig(target_modules="all-linear", init_lora_weights=start) for start in (True, "pissa"))],
+)
 def test_ppo_experiences_carry_what_the_formulas_say(transformers_engine, model_folder, peft_config):
     algorithm = make_algorithm("ppo", beta=0.2, lam=1.0)
     module = PolicyModule(model_folder, 3e-3, algorithm, peft_config)

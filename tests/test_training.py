@@ -1,6 +1,7 @@
 """The three pieces on a real Trainer."""
 
 import asyncio
+import copy
 import csv
 import re
 from dataclasses import replace
@@ -212,6 +213,14 @@ def test_a_compiled_model_trains(transformers_engine):
     module = make_module(torch.compile(tiny.make_model(), backend="eager"))
     run = fit(transformers_engine, module, {"max_tokens_per_microbatch": 40}, max_steps=1)
     assert tiny.relative_error(run.gradients[0], plain_gradient(run)) < 1e-4
+
+
+def test_compiled_layers_and_head_give_the_plain_gradient_for_any_number_of_tokens(transformers_engine):
+    module = make_module(compile_layers=True, gradient_checkpointing=True)
+    run = fit(transformers_engine, module, {"max_tokens_per_microbatch": 40}, max_steps=1)
+    assert tiny.relative_error(run.gradients[0], plain_gradient(run)) < 1e-4
+    copied = copy.deepcopy(module.model).model.layers[0]
+    assert copied.forward.__self__ is copied
 
 
 def test_samples_repeat_for_a_seed_and_differ_by_seed_step_prompt_and_sample(transformers_engine):

@@ -6,6 +6,7 @@ weight_decay: 0.0
 lr_scheduler: constant
 warmup_steps: 0
 gradient_checkpointing: false
+compile_layers: false
 tokenizer: null
 peft_config: null
 model_init_kwargs: null

@@ -1,4 +1,4 @@
-"""Compiles the elementwise work on a GPU, where it would otherwise take longer than the matrix products."""
+"""Compiles the decoder layers and the head's elementwise work, once for all numbers of tokens."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,16 +9,18 @@ import torch
 from torch import nn
 
 from lightning_rollout.policy.layers import decoder_layers
+from lightning_rollout.weights.export import unwrap
 
 
 @cache
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled once for all numbers of tokens. What torch cannot trace runs as it is."""
+    """What torch cannot trace runs as it is."""
     return torch.compile(function, dynamic=True)
 
 
-def fuse_layers(model: nn.Module) -> None:
+def fuse(model: nn.Module) -> None:
     """The decoder layers share one compiled `forward`. Hooks, which shard and gather weights, stay outside it."""
+    unwrap(model).get_output_embeddings().fused = True
     for layer in decoder_layers(model).values():
         if "forward" not in vars(layer):
             layer.forward = MethodType(forward, layer)  # a method, so that a copy of the model runs its own layers

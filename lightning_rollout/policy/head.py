@@ -11,7 +11,7 @@ from lightning_rollout.policy.fusion import fused
 from lightning_rollout.policy.truncation import truncate_logits
 from lightning_rollout.records import Sampling
 
-LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
+LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ def head_logprobs(
     """Each target's fp32 logprob under `sampling`, and the entropy there."""
     dtype = compute_dtype(head.weight)
     with torch.autocast(hidden.device.type, enabled=False):
-        arguments = (hidden.to(dtype), head.weight, head.bias, targets[:, None], transform, sampling)
-        logprobs, entropy = _ChunkedHead.apply(*arguments)
+        arguments = (hidden.to(dtype), head.weight, head.bias, targets[:, None], getattr(head, "fused", False))
+        logprobs, entropy = _ChunkedHead.apply(*arguments, transform, sampling)
     return logprobs, entropy
 
 
@@ -70,7 +70,7 @@ def _raw_gradient(raw: Tensor, targets: Tensor, upstream: Tensor, of_entropy: Te
     if of_entropy is not None:
         logprobs = logits.log_softmax(dim=-1)
         through_entropy = gradient * ((gradient * logprobs).sum(dim=-1, keepdim=True) - logprobs) * of_entropy[:, None]
-    if raw.is_cuda:  # a comparison fuses with its neighbours, where a scatter would not
+    if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, where a scatter would not
         gradient = torch.where(torch.arange(raw.shape[1], device=raw.device) == targets, gradient - 1, gradient)
     else:
         gradient.scatter_(1, targets, gradient.gather(1, targets) - 1)
@@ -88,15 +88,15 @@ def _chunks(hidden: Tensor, weight: Tensor, sampling: Sampling) -> list[slice]:
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *settings: Any
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, fuse: bool, *settings: Any
     ) -> tuple[Tensor, Tensor]:
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         chosen, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        score = fused(_logprob_and_entropy) if hidden.is_cuda and any(ctx.needs_input_grad) else _logprob_and_entropy
+        score = fused(_logprob_and_entropy) if fuse and any(ctx.needs_input_grad) else _logprob_and_entropy
         for rows in _chunks(hidden, weight, settings[1]):
             chosen[rows], entropy[rows] = score(linear(hidden[rows], weight, bias), targets[rows], *settings)
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.settings = settings
+        ctx.fuse, ctx.settings = fuse, settings
         ctx.set_materialize_grads(False)  # an unused entropy then costs nothing
         return chosen, entropy
 
@@ -109,7 +109,7 @@ class _ChunkedHead(torch.autograd.Function):
             torch.zeros_like(tensor, dtype=torch.float32) if needed else None
             for tensor, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
-        differentiate = fused(_raw_gradient) if hidden.is_cuda else _raw_gradient
+        differentiate = fused(_raw_gradient) if ctx.fuse else _raw_gradient
         for rows in _chunks(hidden, weight, ctx.settings[1]):
             upstream = (of_logprobs[rows], None if of_entropy is None else of_entropy[rows])
             grad = differentiate(linear(hidden[rows], weight, bias), targets[rows], *upstream, *ctx.settings)
@@ -118,4 +118,4 @@ class _ChunkedHead(torch.autograd.Function):
                 weight_grad += grad.T @ hidden[rows]
             if bias_grad is not None:
                 bias_grad += grad.sum(dim=0, dtype=torch.float32)
-        return hidden_grad, weight_grad, bias_grad, None, None, None
+        return hidden_grad, weight_grad, bias_grad, None, None, None, None

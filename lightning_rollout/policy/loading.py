@@ -24,7 +24,7 @@ class ModelSource:
 
     def copy(self) -> "ModelSource":
         """One that is not changed when this one's model trains."""
-        return replace(self, model=deepcopy(self.model))
+        return self if isinstance(self.model, str) else replace(self, model=deepcopy(self.model).cpu())
 
     def check(self) -> None:
         """Finds a wrong name without reading any weights."""
@@ -34,8 +34,7 @@ class ModelSource:
 
     def load(self, split: bool = False, frozen_dtype: torch.dtype = torch.float32) -> Any:
         """With `split`, each rank keeps a share. `frozen_dtype` is for the base of an adapter."""
-        # The other ways to start an adapter read the base's weights.
-        split &= getattr(self.peft_config, "init_lora_weights", True) in (True, False, "gaussian")
+        split &= leaves_base_alone(self.peft_config)
         model = self._read(split, torch.float32 if self.peft_config is None else frozen_dtype)
         if self.gradient_checkpointing:
             unwrap(model).gradient_checkpointing_enable({"use_reentrant": False})
@@ -80,6 +79,11 @@ class ModelSource:
             raise InputError(
                 f"The model {self.model!r} could not be loaded from a folder or the hub: {error}"
             ) from error
+
+
+def leaves_base_alone(peft_config: Any) -> bool:
+    """Other ways to start an adapter, such as PiSSA, read the base's weights and change them."""
+    return getattr(peft_config, "init_lora_weights", True) in (True, False, "gaussian")
 
 
 def _hub_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -41,8 +41,7 @@ class ColocatedEngine:
             self._move_weights_out()
             settings = (max_model_len, self._dtype(), reserved, log_path)
             engine.start(self._model, *settings, device=self._device, record_routing=record_routing)
-            if self._offload:
-                engine.sleep()
+            engine.sleep()  # a resumed run may train before it generates
 
     @contextmanager
     def awake(self) -> Iterator[dict[str, float]]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import prepare
-from lightning_rollout.policy.loading import ModelSource, load_tokenizer
+from lightning_rollout.policy.loading import ModelSource, leaves_base_alone, load_tokenizer
 from lightning_rollout.policy.logprobs import reference_logprobs, token_logprobs
 from lightning_rollout.records import MicroBatch
 from lightning_rollout.training.offload import Offload
@@ -60,7 +60,7 @@ class Reference:
             self._source.check()
             if not isinstance(chosen, nn.Module) and _differ(load_tokenizer(os.fspath(chosen)), tokenizer):
                 raise InputError(f"{chosen} has another vocabulary than the policy, so it cannot score its tokens.")
-        elif not _base_is_frozen(module.model):
+        elif not _base_is_original(module.model):
             # Now, before a checkpoint is restored.
             self._source = getattr(module, "initial", None) or ModelSource(module.model).copy()
 
@@ -94,5 +94,7 @@ def _differ(first: Any, second: Any) -> bool:
     return not smaller.items() <= larger.items()
 
 
-def _base_is_frozen(model: nn.Module) -> bool:
-    return all("lora_" in name for name, parameter in model.named_parameters() if parameter.requires_grad)
+def _base_is_original(model: nn.Module) -> bool:
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    configs = getattr(model, "peft_config", {}).values()
+    return bool(configs) and all(map(leaves_base_alone, configs)) and all("lora_" in name for name in trained)

@@ -12,7 +12,7 @@ from lightning_rollout.chat.codec import Codec
 from lightning_rollout.errors import InputError
 from lightning_rollout.memory import cache_host_allocations
 from lightning_rollout.policy import prepare
-from lightning_rollout.policy.fusion import fuse_layers
+from lightning_rollout.policy.fusion import fuse
 from lightning_rollout.policy.loading import load_tokenizer
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.training.frozen import Reference
@@ -45,6 +45,8 @@ class Policy:
                 "`num_iterations` and `num_minibatches` cannot be combined with `accumulate_grad_batches`. "
                 "Raise `prompts_per_step` instead: memory does not depend on it."
             )
+        if getattr(module, "compile_layers", False) and uses_deepspeed(trainer) and shards_weights(trainer):
+            raise InputError("`compile_layers` cannot be used with ZeRO-3, which gathers weights inside each layer.")
         if algorithm.critic and self.critic is None:
             raise InputError(f"The algorithm needs a critic, and {type(module).__name__} has no `self.critic`.")
         fitting = trainer.state.fn == "fit"
@@ -83,9 +85,9 @@ class Policy:
             self.reference.ready(trainer, offload)
         if self._replay_routing:
             prepare.enable_routing_replay(self.model, device)
-        # ZeRO-3 gathers weights in hooks inside each layer, which would cut the compiled code to pieces.
-        if device.type == "cuda" and not (uses_deepspeed(trainer) and shards_weights(trainer)):
-            fuse_layers(self._module)
+        if getattr(self._module, "compile_layers", False):
+            for model in self.models:
+                fuse(model)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         # DeepSpeed keeps fp32 weights in its optimizer.
         if any(parameter.dtype.itemsize < 4 for parameter in trained) and not uses_deepspeed(trainer):

@@ -10,21 +10,21 @@ import torch
 
 from lightning_rollout import TransformersEngine, VLLMEngine
 from lightning_rollout.policy import prepare
-from lightning_rollout.policy.fusion import fuse_layers
+from lightning_rollout.policy.fusion import fuse
 from tests import strategies, tiny
 from tests.gpu import MIB, require
 from tests.gpu.engines import SMALL_VLLM
 from tests.runs import fit, make_module
 
 
-def check_gradients(device, kind):
+def check_gradients(device, kind, compiled=False):
     """Trees against padded rows, in fp32 and under bf16 autocast, at several pack sizes."""
     reference, policy = (tiny.make_model(kind).to(device) for _ in range(2))
     reference.eval().set_attn_implementation("eager")
     prepare.train_without_noise(policy)
     reason = prepare.enable_trees(policy, device)
-    if device.type == "cuda":
-        fuse_layers(policy)
+    if compiled:
+        fuse(policy)
     require(reason is None, f"no trees: {reason}")
     samples = tiny.make_samples(longest=200)
     expected = tiny.padded_gradient(reference, samples)
@@ -60,7 +60,7 @@ def check_offload(device):
 def check_strategies(device, cases, engine="transformers"):
     """On two ranks where there are two GPUs. With one, a strategy runs all its code but has nothing to gather."""
     ranks = min(2, torch.cuda.device_count()) if device.type == "cuda" else 2
-    alone = sorted({"+".join(["one", *set(case.split("+")[1:]) & {"lora", "bf16"}]) for case in cases})
+    alone = sorted({"+".join(["one", *set(case.split("+")[1:]) & {"lora", "bf16", "ppo"}]) for case in cases})
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         strategies.save_model("llama")
