@@ -43,7 +43,7 @@ class PolicyModule(LazyModelModule):
         algorithm: A preset's name, the result of `make_algorithm`, or an object with `advantages` and `loss`.
         peft_config: A `peft.LoraConfig`, to train an adapter in place of the whole model.
         tokenizer: A name or a tokenizer. By default, the model's own.
-        critic_learning_rate: By default, ten times the policy's.
+        critic_learning_rate: By default, the policy's.
         weight_decay: For AdamW.
         lr_scheduler: "constant", "linear", "cosine", or a function from an optimizer to a scheduler.
         warmup_steps: For the named schedules.
@@ -83,7 +83,7 @@ class PolicyModule(LazyModelModule):
         initial = policy.copy() if needs_copy and (peft_config is None or isinstance(source, str)) else None
         super().__init__(policy, _critic_source(policy, settings.critic))
         self.initial, self.compile_layers = initial, compile_layers
-        self.critic_learning_rate = 10 * learning_rate if critic_learning_rate is None else critic_learning_rate
+        self.critic_learning_rate = learning_rate if critic_learning_rate is None else critic_learning_rate
         self.learning_rate, self.weight_decay, self.algorithm = learning_rate, weight_decay, algorithm
         self.lr_scheduler, self.warmup_steps = lr_scheduler, warmup_steps
         if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
