@@ -49,7 +49,7 @@ def logged(name, file="metrics.csv"):
 
 @pytest.mark.parametrize("engine", ["transformers", "vllm"])
 def test_the_default_experiment_learns(engine):
-    status, output = run(f"engine={engine}")
+    status, output = run(f"engine={engine}", "callbacks.model_checkpoint.every_n_train_steps=0")
     assert status == 0, output
     before, *_, after = logged("val/reward")
     assert after - before >= 0.5
@@ -57,7 +57,7 @@ def test_the_default_experiment_learns(engine):
     assert f"before training: {before:.3f}" in output
     assert f"steps: {after:.3f}" in output
     assert str(Path("out/model").resolve()) in output
-    shutil.rmtree("out")  # 2 GB
+    shutil.rmtree("out")  # 500 MB
 
 
 def test_gsm8k_with_wandb_offline_logs_a_table_of_completions(model_folder):

@@ -57,6 +57,7 @@ def test_each_set_has_its_own_rewards_and_metrics(transformers_engine):
         ({"train": {"a": {"source": QUESTIONS, "weights": 1}}}, by_level, "Did you mean 'weight'"),
         ({"train": DatasetDict(train=Dataset.from_list(QUESTIONS))}, by_level, "Choose one split"),
         ({"train": None, "val": tiny.make_rows(2)}, by_level, "`Trainer.fit` needs the RolloutDataModule's `train`"),
+        ({"train": {"train": QUESTIONS, "test": QUESTIONS}}, by_level, "Choose one split"),
         ({}, None, "needs `reward_funcs`"),
     ],
 )

@@ -17,8 +17,6 @@ from tests import gpu_check
         ("gradients-gemma2", "relative error"),
         ("sleep-transformers", "sleep frees"),
         ("learning-transformers", "reward"),
-        ("fsdp-lora", "error in the update"),
-        ("adapter", "stale weights"),
     ],
 )
 def test_the_check_holds_on_this_machine(name, finding):

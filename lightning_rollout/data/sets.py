@@ -16,6 +16,8 @@ def load_sets(sets: Sets, role: str, **defaults: Any) -> dict[str, Table]:
     named = sets if type(sets) is dict else {"": sets}
     if not named or (type(sets) is dict and not all(isinstance(name, str) and name for name in named)):
         raise InputError(f"The {role} sets need names, not {list(named)}.")
+    if role == "training" and (held_out := sorted(named.keys() & {"val", "validation", "test"})):
+        raise InputError(f"Every set in `train` is trained on, and {held_out} would be too. Choose one split.")
     return {name: _load(entry, f"{name!r} {role}" if name else role, defaults) for name, entry in named.items()}
 
 

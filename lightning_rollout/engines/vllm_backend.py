@@ -41,7 +41,7 @@ def _claim_cache_folder() -> Path:
 
 
 def _adapter_arguments(adapter: Adapter, arguments: dict[str, Any]) -> dict[str, Any]:
-    """None, where vLLM cannot serve this adapter beside this model."""
+    """Empty where vLLM cannot serve this adapter beside this model."""
     ranks = [rank for rank in get_args(MaxLoRARanks) if rank >= max(8, adapter.rank)]
     if not ranks or not supports_lora(get_model_architecture(AsyncEngineArgs(**arguments).create_model_config())[0]):
         return {}
