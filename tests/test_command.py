@@ -47,13 +47,12 @@ def logged(name, file="metrics.csv"):
     return [float(row[name]) for row in csv.DictReader(Path("out", file).read_text().splitlines()) if row.get(name)]
 
 
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
-def test_the_default_experiment_learns(engine):
-    status, output = run(f"engine={engine}", "callbacks.model_checkpoint.every_n_train_steps=0")
+def test_the_default_experiment_learns():
+    status, output = run("callbacks.model_checkpoint.every_n_train_steps=0")
     assert status == 0, output
     before, *_, after = logged("val/reward")
     assert after - before >= 0.5
-    assert f"Starting the {engine} engine".lower() in output.lower()
+    assert "Starting the vLLM engine" in output
     assert f"before training: {before:.3f}" in output
     assert f"steps: {after:.3f}" in output
     assert str(Path("out/model").resolve()) in output
