@@ -11,17 +11,25 @@ if TYPE_CHECKING:
     from lightning_rollout.engines import TransformersEngine as TransformersEngine
     from lightning_rollout.engines import VLLMEngine as VLLMEngine
     from lightning_rollout.episodes_callback import SaveEpisodes as SaveEpisodes
+    from lightning_rollout.errors import EpisodeOver as EpisodeOver
     from lightning_rollout.export_callback import ExportModel as ExportModel
     from lightning_rollout.module import PolicyModule as PolicyModule
     from lightning_rollout.policy.logprobs import reference_logprobs as reference_logprobs
     from lightning_rollout.policy.logprobs import token_logprobs as token_logprobs
+    from lightning_rollout.proxy.agent import Agent as Agent
+    from lightning_rollout.proxy.endpoint import Endpoint as Endpoint
     from lightning_rollout.rewards.model import RewardModel as RewardModel
     from lightning_rollout.training.backward import accumulate_gradients as accumulate_gradients
     from lightning_rollout.training.saving import save_pretrained as save_pretrained
     from lightning_rollout.training.sharding import shard_model as shard_model
+    from lightning_rollout.workflows.environment import TextArena as TextArena
+    from lightning_rollout.workflows.environment import TextEnvironment as TextEnvironment
 
 # Loaded on first use: engine processes and `--help` import this package, and need no Lightning.
 _HOMES = {
+    "Agent": "proxy.agent",
+    "Endpoint": "proxy.endpoint",
+    "EpisodeOver": "errors",
     "ExportModel": "export_callback",
     "PolicyGradient": "algorithms",
     "RewardModel": "rewards.model",
@@ -29,6 +37,8 @@ _HOMES = {
     "PolicyModule": "module",
     "RolloutCallback": "callback",
     "RolloutDataModule": "datamodule",
+    "TextArena": "workflows.environment",
+    "TextEnvironment": "workflows.environment",
     "TransformersEngine": "engines",
     "VLLMEngine": "engines",
     "accumulate_gradients": "training.backward",

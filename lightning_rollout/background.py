@@ -23,10 +23,13 @@ class BackgroundLoop:
         self._thread.start()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        jobs = self._jobs = SimpleQueue()
-        outcome = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        outcome.add_done_callback(lambda _: jobs.put(None))
-        for func, future in iter(jobs.get, None):
+        """Does the blocking work that is lent back, until the coroutine is done."""
+        outcome = self.submit(coroutine)
+        outcome.add_done_callback(lambda _: self._jobs.put(None))
+        while not outcome.done():
+            if (job := self._jobs.get()) is None:
+                continue
+            func, future = job
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(func())
@@ -35,6 +38,17 @@ class BackgroundLoop:
                 except BaseException as error:
                     future.set_exception(error)
         return outcome.result()
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def call(self, func: Callable[[], T]) -> T:
+        """In the loop's thread."""
+
+        async def on_loop() -> T:
+            return func()
+
+        return self.submit(on_loop()).result()
 
     async def run_in_caller(self, func: Callable[[], T]) -> T:
         future: Future[T] = Future()

@@ -1,7 +1,7 @@
 """The callback that decides when the engine starts, wakes, generates, sleeps and stops."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -18,14 +18,18 @@ from lightning_rollout.rewards.functions import RewardFuncs, RewardWeights, make
 from lightning_rollout.rewards.scorer import Scorer
 from lightning_rollout.training.checkpoints import rewind_to_last_update, save_atomically
 from lightning_rollout.training.experience import ExperienceMaker
-from lightning_rollout.training.generation import Generation
-from lightning_rollout.training.loaders import Collect, Rollouts
+from lightning_rollout.training.generation import Generation, Turn
+from lightning_rollout.training.loaders import Rollouts
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.reporter import Reporter
+from lightning_rollout.training.serving import Serving
 from lightning_rollout.training.strategies import prepare_strategy
+from lightning_rollout.workflows.generate import Limits
+from lightning_rollout.workflows.player import Player, Workflow
+from lightning_rollout.workflows.tools import EnvironmentFactory, Tool
 
-FORMAT_VERSION = 2
-_ADDED_IN_FORMAT_2: dict[str, Any] = {"kl_coef": None, "unfinished": []}
+FORMAT_VERSION = 3
+_ADDED_SINCE_FORMAT_1: dict[str, Any] = {"kl_coef": None, "unfinished": [], "endpoint": None}
 
 
 class RolloutCallback(Callback):
@@ -36,9 +40,16 @@ class RolloutCallback(Callback):
             data set its own.
         reward_weights: One for each reward. By default all are 1.
         num_generations: Samples for each training prompt.
-        max_completion_length: In tokens.
+        max_completion_length: In tokens, for each call of the model.
         temperature: For training samples, as are `top_p` and `top_k`.
         engine: "auto", "vllm", "transformers" or an `Engine`. One that is already running is left running.
+        tools: Typed functions, sync or async, that the model may call.
+        environment_factory: TRL's kind of environment: a class whose public methods are tools.
+        workflow: An async function of a row and `generate` that plays an episode: see docs/agents.md.
+        max_turns: Calls of the model in an episode.
+        max_context_length: Tokens in any one of those calls, with its completion. By default up to 8192.
+        tool_timeout: Seconds for one call of a tool.
+        episode_timeout: Seconds that an episode may spend on anything but waiting for the model.
         val_num_generations: Samples for each validation prompt.
         val_temperature: 0 is greedy.
         val_max_completion_length: By default, `max_completion_length`.
@@ -60,6 +71,13 @@ class RolloutCallback(Callback):
         temperature: float = 1.0,
         engine: str | Engine = "auto",
         *,
+        tools: Sequence[Tool | str] | None = None,
+        environment_factory: EnvironmentFactory | str | None = None,
+        workflow: Workflow | str | None = None,
+        max_turns: int = 16,
+        max_context_length: int | None = None,
+        tool_timeout: float | None = 60.0,
+        episode_timeout: float | None = 600.0,
         top_p: float = 1.0,
         top_k: int = 0,
         val_num_generations: int = 1,
@@ -96,8 +114,11 @@ class RolloutCallback(Callback):
         self.offload, self.replay_routing = offload, replay_routing
         self.engine = engine if isinstance(engine, Engine) else make_engine(engine)
         self._scorer = Scorer(make_rewards(reward_funcs, reward_weights), reward_timeout)
+        limits = Limits(max_turns, max_context_length, tool_timeout, episode_timeout)
+        self._player = Player(workflow, tools, environment_factory, limits)
         self._reporter = Reporter(max_logprob_gap, pass_reward, log_completions_every_n_steps)
         self._generation: Generation | None = None
+        self._serving: Serving | None = None
 
     @property
     def initial_validation(self) -> dict[str, float]:
@@ -113,6 +134,7 @@ class RolloutCallback(Callback):
         for tables in data.tables_for(stage).values():
             for name, table in tables.items():
                 self._scorer.check(name, table.name, table.columns)
+                self._player.check(table)
         prepare_strategy(trainer)
         save_atomically(trainer.strategy)
         if trainer.world_size % self.engine.team_size:
@@ -122,32 +144,48 @@ class RolloutCallback(Callback):
         policy = Policy(trainer, pl_module, self.replay_routing)
         if stage == "fit":
             self._scorer.keep_to(data.tables["train"])
-            policy.algorithm.check_run(bool(self._scorer.rewards), self.num_generations, data.prompts_per_step)
-        completion = max(self.sampling.max_tokens, self.val_sampling.max_tokens)
-        context = min(policy.context_length or math.inf, self.engine.max_model_len or math.inf)
-        if completion >= context:
-            raise InputError(f"`max_completion_length` {completion} leaves a prompt no room in a context of {context}.")
-        self._max_model_len = data.tokenize(policy.codec, context - completion, stage) + completion
+            rewarded = bool(self._scorer.rewards or self._player.gives_rewards or data.endpoint)
+            policy.algorithm.check_run(rewarded, self.num_generations, data.prompts_per_step)
+        self._max_model_len = self._fit_lengths(data, policy, stage)
         self.sampling, self.val_sampling = (
             replace(sampling, stop_ids=policy.codec.stop_ids) for sampling in (self.sampling, self.val_sampling)
         )
         seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
-        self._trainer, self._generation = trainer, Generation(trainer, policy, self.engine, self._scorer, self.offload)
-        self._rollouts = data.rollouts = Rollouts(self._awake, ExperienceMaker(trainer, policy, self.sampling), seed)
+        generation = Generation(trainer, policy, self.engine, self._player, self._scorer, self.offload)
+        self._trainer, self._generation, maker = trainer, generation, ExperienceMaker(trainer, policy, self.sampling)
+        self._serving = (
+            Serving(trainer, data.endpoint, generation, self.sampling) if data.endpoint and stage == "fit" else None
+        )
+        self._rollouts = data.rollouts = Rollouts(self._awake, maker, seed, self._serving)
+
+    def _fit_lengths(self, data: RolloutDataModule, policy: Policy, stage: str) -> int:
+        """Returns how many tokens the engine must hold."""
+        player, completion = self._player, max(self.sampling.max_tokens, self.val_sampling.max_tokens)
+        limits = (policy.context_length, self.engine.max_model_len, player.limits.max_context_length)
+        context, for_tools = min(limit or math.inf for limit in limits), player.prepare(policy.codec, data.format)
+        if completion + for_tools >= context:
+            raise InputError(
+                f"`max_completion_length` {completion} leaves a prompt no room in a context of {context}"
+                + (f", of which the tools take {for_tools}." if for_tools else ".")
+            )
+        longest = data.tokenize(policy.codec, context - completion - for_tools, stage, player.dialogue.form) + for_tools
+        if player.workflow or data.endpoint:
+            return player.choose_context(context, longest, completion)
+        return longest + completion
 
     @contextmanager
-    def _awake(self) -> Iterator[Collect]:
+    def _awake(self) -> Iterator[Turn]:
         trainer, generation = self._trainer, self._started()
         if not trainer.training:
             with generation.turn(self.val_sampling, self.val_num_generations, self._rollouts.seed) as turn:
-                yield turn.collect
+                yield turn
             self._reporter.evaluated(trainer, turn.groups)
             return
         self._reporter.begin_rollout()
         if trainer.lightning_module.automatic_optimization:
             trainer.lightning_module.zero_grad()  # frees the last step's gradients for the engine
         with generation.turn(self.sampling, self.num_generations, self._rollouts.seed) as turn:
-            yield turn.collect
+            yield turn
         self._scorer.warn_if_constant(turn.groups)
         self._reporter.collected(trainer, turn.groups, dict(turn.seconds))
 
@@ -179,6 +217,8 @@ class RolloutCallback(Callback):
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._serving:
+            self._serving.close()
         if self._generation:
             self._generation.close()
 
@@ -193,7 +233,7 @@ class RolloutCallback(Callback):
     @override
     def state_dict(self) -> dict[str, Any]:
         own = {"format": FORMAT_VERSION, "seed": self._rollouts.seed, "initial_validation": self.initial_validation}
-        return own | self._rollouts.maker.state_dict()
+        return own | {"endpoint": self._serving and self._serving.state_dict()} | self._rollouts.maker.state_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -201,4 +241,6 @@ class RolloutCallback(Callback):
             raise InputError(f"The checkpoint has format {state_dict['format']}: upgrade lightning-rollout to open it.")
         self._rollouts.seed = state_dict["seed"]
         self._reporter.initial_validation = state_dict["initial_validation"]
-        self._rollouts.maker.load_state_dict(_ADDED_IN_FORMAT_2 | state_dict)
+        self._rollouts.maker.load_state_dict(state := _ADDED_SINCE_FORMAT_1 | state_dict)
+        if self._serving and state["endpoint"]:
+            self._serving.load_state_dict(state["endpoint"])

@@ -13,17 +13,19 @@ from lightning_rollout.data.order import PromptOrder
 from lightning_rollout.data.sets import Sets, load_sets
 from lightning_rollout.data.sources import Table, hold_out
 from lightning_rollout.errors import InputError, require_count
+from lightning_rollout.proxy.endpoint import Endpoint
 from lightning_rollout.records import Prompt
-from lightning_rollout.training.loaders import EvaluationLoader, Rollouts, TrainingLoader
+from lightning_rollout.training.loaders import EvaluationLoader, FeedbackLoader, PromptLoader, Rollouts, TrainingLoader
 
 
 class RolloutDataModule(LightningDataModule):
     """
     Args:
         train: A .jsonl, .json, .csv, .tsv or .parquet file, a hub name, a `datasets.Dataset` or a list of dicts.
-            Or a dict of such sets by name, to mix: see docs/data.md.
+            Or a dict of such sets by name, to mix: see docs/data.md. Or an `Endpoint`, for outside agents.
         val: The same, or how many of the training rows to hold out: a count or a share.
         prompt_key: The column of prompts, each text or a list of messages. All columns go to the rewards.
+            None if a workflow needs only the row.
         prompts_per_step: Prompts in each `training_step`, over all ranks.
         max_tokens_per_microbatch: Bounds the memory of a forward and backward pass, and never changes the gradient.
         test: For `Trainer.test` and `predict`. By default they use `val`.
@@ -40,9 +42,9 @@ class RolloutDataModule(LightningDataModule):
 
     def __init__(
         self,
-        train: Sets | None = None,
+        train: Sets | Endpoint | None = None,
         val: Sets | float | None = None,
-        prompt_key: str = "prompt",
+        prompt_key: str | None = "prompt",
         prompts_per_step: int = 8,
         max_tokens_per_microbatch: int = 4096,
         *,
@@ -64,13 +66,16 @@ class RolloutDataModule(LightningDataModule):
             require_count("max_prompt_length", max_prompt_length)
         self.prompts_per_step, self.shuffle = prompts_per_step, shuffle
         self.max_tokens_per_microbatch, self.max_prompt_length = max_tokens_per_microbatch, max_prompt_length
-        self._format = ChatFormat(chat, system_prompt, chat_template_kwargs or {})
+        self.format = ChatFormat(chat, system_prompt, chat_template_kwargs or {})
         load = partial(load_sets, prompt_key=prompt_key, answer_key=answer_key, dataset_config=dataset_config)
         self.tables: dict[str, dict[str, Table]] = {}  # by stage, and then by name
-        if train is not None:
+        self.endpoint = train if isinstance(train, Endpoint) else None
+        if isinstance(train, Endpoint):
+            self.tables["train"] = {}
+        elif train is not None:
             self.tables["train"] = load(train, "training", split=train_split)
         if isinstance(val, int | float):
-            if train is None:
+            if not self.tables.get("train"):
                 raise InputError("`val` can be a number only if there is a `train` to hold rows out of.")
             halves = {name: hold_out(table, val) for name, table in self.tables["train"].items()}
             for stage, half in (("train", 0), ("val", 1)):
@@ -94,21 +99,26 @@ class RolloutDataModule(LightningDataModule):
         stages = ("train", "val") if entry_point == "fit" else (needed,)
         return {stage: self.tables[stage] for stage in stages if stage in self.tables}
 
-    def tokenize(self, codec: Codec, room: float, entry_point: str = "fit") -> int:
+    def tokenize(self, codec: Codec, room: float, entry_point: str = "fit", form: ChatFormat | None = None) -> int:
         """Keeps the prompts of at most `room` tokens, and returns the length of the longest."""
         limit = min(room, self.max_prompt_length or room)
         self.prompts = {
-            stage: [self._fitting_prompts(name, table, codec, limit) for name, table in tables.items()]
+            stage: [
+                self._fitting_prompts(name, table, codec, form or self.format, limit) for name, table in tables.items()
+            ]
             for stage, tables in self.tables_for(entry_point).items()
         }
-        return max(len(prompt.token_ids) for sets in self.prompts.values() for one in sets for prompt in one)
+        return max((len(one.token_ids) for sets in self.prompts.values() for own in sets for one in own), default=0)
 
     @override
     def train_dataloader(self) -> TrainingLoader:
         trainer, rollouts = self._link()
+        sizes = (self.prompts_per_step, self.max_tokens_per_microbatch)
+        if self.endpoint:
+            return FeedbackLoader(trainer, rollouts, self.endpoint.steps_per_epoch * self.prompts_per_step, *sizes)
         weights = [table.weight for table in self.tables["train"].values()]
         order = PromptOrder(self.prompts["train"], weights, self.shuffle)
-        return TrainingLoader(trainer, rollouts, order, self.prompts_per_step, self.max_tokens_per_microbatch)
+        return PromptLoader(trainer, rollouts, len(order), *sizes, order)
 
     @override
     def val_dataloader(self) -> EvaluationLoader:
@@ -137,10 +147,11 @@ class RolloutDataModule(LightningDataModule):
             raise InputError("RolloutDataModule needs a RolloutCallback among the Trainer's `callbacks`.")
         return self.trainer, self.rollouts
 
-    def _fitting_prompts(self, name: str, table: Table, codec: Codec, limit: float) -> list[Prompt]:
-        contents = {index: row[table.prompt_key] for index, row in table.rows.items()}
-        encoded = dict(zip(contents, codec.encode(contents, self._format, table.name), strict=True))
-        if too_long := [f"row {index + 1} ({len(ids)})" for index, ids in encoded.items() if len(ids) > limit]:
+    def _fitting_prompts(self, name: str, table: Table, codec: Codec, form: ChatFormat, limit: float) -> list[Prompt]:
+        if (key := table.prompt_key) is None:
+            return [Prompt(index, [], row, (), source=name) for index, row in table.rows.items()]
+        encoded = dict(zip(table.rows, codec.encode(table.rows, key, form, table.name), strict=True))
+        if too_long := [f"row {index + 1} ({len(ids)})" for index, (ids, _) in encoded.items() if len(ids) > limit]:
             message = (
                 f"{len(too_long)} of {len(encoded)} prompts in {table.name} are over {limit} tokens, the most that "
                 f"`max_prompt_length`, `max_completion_length` and the context allow: {', '.join(too_long[:10])}"
@@ -150,7 +161,7 @@ class RolloutDataModule(LightningDataModule):
                 raise InputError(message)
             warnings.warn(f"{message} They are left out.", stacklevel=1)
         return [
-            Prompt(index, contents[index], table.rows[index], ids, source=name)
-            for index, ids in encoded.items()
+            Prompt(index, table.rows[index][key], table.rows[index], ids, source=name, images=images)
+            for index, (ids, images) in encoded.items()
             if len(ids) <= limit
         ]

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_rollout.records import ExperienceBatch
+from lightning_rollout.records import ExperienceBatch, as_json
 from lightning_rollout.training.reporter import evaluation_stage
 
 
@@ -46,8 +46,9 @@ class SaveEpisodes(Callback):
                 "sample": sample,
                 "prompt": group.prompt.text,
                 "completion": episode.text,
+                "messages": as_json(episode.messages or []),
                 "completion_ids": episode.token_ids,
-                "finish_reason": episode.turns[-1].finish_reason,
+                "finish_reason": episode.finish_reason,
                 "reward": episode.reward,
                 **{f"rewards/{name}": score for name, score in episode.scores.items()},
             }
@@ -56,7 +57,9 @@ class SaveEpisodes(Callback):
         ]
         table = arrow.Table.from_pylist(rows)
         # A reward that applied to no row here must have the same type as in the other files.
-        schema = arrow.schema(one.with_type(arrow.float64()) if "reward" in one.name else one for one in table.schema)
+        types = {name: arrow.float64() for name in table.column_names if "reward" in name}
+        types["completion_ids"] = arrow.list_(arrow.int64())
+        schema = arrow.schema(one.with_type(types.get(one.name, one.type)) for one in table.schema)
         file = self.dirpath / stage / f"{trainer.global_step:08}-{place:06}-{trainer.global_rank}.parquet"
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_name(f".{file.name}")

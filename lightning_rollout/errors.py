@@ -8,12 +8,37 @@ class InputError(ValueError):
     """A setting, file, column, reward or model that cannot work."""
 
 
+class ContextFullError(InputError):
+    def __init__(self, size: str, limit: int) -> None:
+        super().__init__(f"{size}, which leaves no room in the maximum context length of {limit} tokens.")
+
+
+class EpisodeOver(Exception):
+    """What `generate` raises when its episode has used up its turns or its context."""
+
+
 class EngineError(RuntimeError):
     """The engine failed, or was used in the wrong state."""
 
 
+class PassingError(EngineError):
+    """A request failed, and may succeed if it is made again."""
+
+
+class EngineLostError(EngineError):
+    """One of several engines is gone, and the others can take its work."""
+
+
 class RewardError(RuntimeError):
     """A reward function raised, or returned something that is not a score."""
+
+
+class StoreError(RuntimeError):
+    """The endpoint's database failed."""
+
+
+class WorkflowError(RuntimeError):
+    """Most episodes of a workflow raised or ran out of time."""
 
 
 class LogprobGapError(RuntimeError):

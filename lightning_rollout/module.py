@@ -42,7 +42,7 @@ class PolicyModule(LazyModelModule):
         learning_rate: For AdamW.
         algorithm: A preset's name, the result of `make_algorithm`, or an object with `advantages` and `loss`.
         peft_config: A `peft.LoraConfig`, to train an adapter in place of the whole model.
-        tokenizer: A name or a tokenizer. By default, the model's own.
+        tokenizer: A name or a tokenizer, or a processor if the model reads images. By default, the model's own.
         critic_learning_rate: By default, the policy's.
         weight_decay: For AdamW.
         lr_scheduler: "constant", "linear", "cosine", or a function from an optimizer to a scheduler.
@@ -88,15 +88,20 @@ class PolicyModule(LazyModelModule):
         self.lr_scheduler, self.warmup_steps = lr_scheduler, warmup_steps
         if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
             own = source if isinstance(source, str) else unwrap(source).name_or_path
-            tokenizer = load_tokenizer(os.fspath(tokenizer or own), options)
+            tokenizer = load_tokenizer(os.fspath(tokenizer or own), options, policy.reads_images())
         self.tokenizer = tokenizer
 
     @property
     def skip_zero_advantage(self) -> bool:
         """Only for the loss that is known to get no gradient from such samples."""
+        return self.loss_is_known and settings_of(self.algorithm).zero_advantage_is_idle
+
+    @property
+    def loss_is_known(self) -> bool:
+        """Whether the algorithm's settings say all that there is to say about it."""
         cls = type(self)
         unchanged = cls.loss is PolicyModule.loss and cls.training_step is PolicyModule.training_step
-        return unchanged and isinstance(self.algorithm, PolicyGradient) and self.algorithm.zero_advantage_is_idle
+        return unchanged and isinstance(self.algorithm, PolicyGradient)
 
     def loss(self, microbatch: MicroBatch) -> Tensor:
         loss = self.algorithm.loss(token_logprobs(self.model, microbatch), microbatch)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import distributed
 
-from lightning_rollout.errors import EngineError, RewardError
+from lightning_rollout.errors import EngineError, InputError, RewardError, StoreError, WorkflowError
 
 T = TypeVar("T")
 _LONGEST_ROLLOUT = timedelta(days=1)
@@ -54,11 +54,11 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Waits for all at the end of the block. An engine or a reward that fails on one rank raises on each."""
+        """Waits for all at the end of the block. One of this package's errors on one rank raises on each."""
         try:
             yield
-        except (EngineError, RewardError) as error:
-            self.gather((type(error), str(error)))
+        except (EngineError, InputError, RewardError, StoreError, WorkflowError) as error:
+            self.gather((InputError if isinstance(error, InputError) else type(error), str(error)))
             raise
         failures: list[Any] = self.gather(None)
         for failure in filter(None, failures):

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,15 @@ from lightning_rollout.errors import InputError, require_count
 
 Messages = list[dict[str, Any]]
 NO_ENGINE = -1  # sampled the filler that evens out ranks
+
+
+def derive_seed(*key: object) -> int:
+    return int.from_bytes(blake2b(repr(key).encode(), digest_size=7).digest())
+
+
+def as_json(messages: Messages) -> str:
+    """For people to read: an image appears as its type."""
+    return json.dumps(messages, ensure_ascii=False, default=lambda value: f"<{type(value).__name__}>")
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,31 @@ class Sampling:
             raise InputError(f"`top_p` must be above 0 and at most 1, not {self.top_p!r}.")
 
 
+@dataclass(frozen=True)
+class Images:
+    """Those of a prompt, in order."""
+
+    files: tuple[bytes | str, ...]  # the bytes of each file, or its path
+    compact_ids: Sequence[int]  # the prompt with one token in place of each image
+    tokens_after: int  # the last image
+
+    @cached_property
+    def digest(self) -> int:
+        """Above 0, and the same in every process."""
+        parts = (blake2b(file.encode() if isinstance(file, str) else file).digest() for file in self.files)
+        return 1 + int.from_bytes(blake2b(b"".join(parts), digest_size=16).digest())
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What an engine is asked for."""
+
+    prompt_ids: Sequence[int]
+    sampling: Sampling
+    seed: int
+    images: Images | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Prompt:
     index: int  # row in its data set, from 0
@@ -43,13 +79,12 @@ class Prompt:
     token_ids: Sequence[int]
     epoch: int = 0
     source: str = ""  # its data set's name, if there are several
+    images: Images | None = None
 
     @property
     def text(self) -> str:
         """For tables. A chat is JSON."""
-        return (
-            self.content if isinstance(self.content, str) else json.dumps(self.content, ensure_ascii=False, default=str)
-        )
+        return self.content if isinstance(self.content, str) else as_json(self.content)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,20 +94,40 @@ class Completion:
     prompt_ids: Sequence[int]
     token_ids: list[int]  # ends with the stop token, if one was sampled
     logprobs: list[float]  # one per sampled token, under the distribution it was drawn from
-    finish_reason: str  # the engine's: "stop" or "length"
+    finish_reason: str  # the engine's: "stop" or "length", or "abort" if it was interrupted
     version: int  # optimizer steps behind the weights that sampled it
     routed_experts: np.ndarray | None = None  # [tokens but the last, depth, k], prompt included, if recorded
     engine: int = 0  # which of the run's engines sampled it
+    images: Images | None = None
+    resumed: tuple[tuple[int, int], ...] = ()  # from which token on, which later version sampled
+
+    @property
+    def token_versions(self) -> np.ndarray:
+        versions = np.full(len(self.token_ids), self.version)
+        for start, version in self.resumed:
+            versions[start:] = version
+        return versions
 
 
 @dataclass(slots=True)
 class Episode:
-    turns: list[Completion]
-    text: str
+    turns: list[Completion]  # none, if a workflow ended before it generated
+    text: str  # of the last reply
     scores: dict[str, float | None] = field(default_factory=dict)  # by reward name; None: does not apply
     extras: dict[str, Any] = field(default_factory=dict)  # columns that the rewards logged
     reward: float | None = None  # weighted sum; None: unscored
     advantage: float = 0.0
+    messages: Messages | None = None  # of a workflow: the chat that its last call ended, without the prompt
+    step_rewards: dict[int, float] = field(default_factory=dict)  # by turn; they are also part of `scores`
+    cut_short: bool = False  # by a limit on turns or on the context
+    failure: str | None = None  # why a workflow did not finish
+    environment: Any = None  # until the rewards have seen it
+
+    @property
+    def finish_reason(self) -> str:
+        if self.failure is not None:
+            return "error"
+        return "length" if self.cut_short else self.turns[-1].finish_reason if self.turns else "stop"
 
     @property
     def token_ids(self) -> list[int]:
@@ -112,6 +167,11 @@ class MicroBatch:
     loss_weights: Tensor  # [m] fp32; sums weighted by these add up to the update's loss. 0 masks a token.
     sampling: Sampling
     routed_experts: Tensor | None = None  # [n, depth, k] for a mixture of experts to follow
+    versions: Tensor | None = None  # [m] optimizer steps behind the weights that sampled it
+    staleness: Tensor | None = None  # [m] optimizer steps between those and this batch's making
+    images: list[bytes | str] = field(default_factory=list)  # in the order of their tokens
+    # The model's arguments for them, which stay on the CPU. A number stands for a mask of the tokens with that id.
+    vision: dict[str, Tensor | int] = field(default_factory=dict)
     # [m] each, from the time of sampling, where the algorithm needs them.
     old_logprobs: Tensor | None = None
     ref_logprobs: Tensor | None = None

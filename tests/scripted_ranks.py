@@ -16,7 +16,7 @@ from torch import distributed
 from lightning_rollout import PolicyModule, TransformersEngine, VLLMEngine, reference_logprobs, token_logprobs
 from lightning_rollout.data.packing import pack
 from lightning_rollout.errors import EngineError, LogprobGapError, RewardError
-from lightning_rollout.records import Sampling
+from lightning_rollout.records import Request, Sampling
 from lightning_rollout.training import sharding
 from lightning_rollout.weights.export import Export
 from lightning_rollout.weights.staging import WeightSender
@@ -96,8 +96,8 @@ def wrong_weights(engine):
     def scrambled(*args, **kwargs):
         return (shard._replace(values=shard.values.flip(0)) for shard in weights(*args, **kwargs))
 
-    async def briefly(prompt_ids, sampling, seed):
-        return await generate(prompt_ids, Sampling(2 if RANK else 40), seed)
+    async def briefly(request, watch):
+        return await generate(Request(request.prompt_ids, Sampling(2 if RANK else 40), request.seed))
 
     with (
         mock.patch.object(Export, "weights", scrambled if RANK else weights),

@@ -57,11 +57,9 @@ def nearby(seed, scale):
 def samples():
     """With an engine whose logprobs are a little off those of the old policy."""
     made, noise = tiny.make_samples(longest=LONGEST - 3), random.Random(0)
-    old = tiny.padded_logprobs(nearby(1, 0.01), [sample.completion for sample in made])
+    old = tiny.padded_logprobs(nearby(1, 0.01), [sample.turns[0] for sample in made])
     return [
-        one._replace(
-            completion=replace(one.completion, logprobs=[value + noise.gauss(0, 0.15) for value in own.tolist()])
-        )
+        one._replace(turns=[replace(one.turns[0], logprobs=[value + noise.gauss(0, 0.15) for value in own.tolist()])])
         for one, own in zip(made, old, strict=True)
     ]
 
@@ -69,7 +67,7 @@ def samples():
 def ours(algorithm, samples, on_policy):
     model, total = tiny.make_model(), 0.0
     prepare.enable_trees(model, tiny.CPU)
-    lengths = [len(sample.completion.token_ids) for sample in samples]
+    lengths = [len(sample.turns[0].token_ids) for sample in samples]
     totals = Totals(sum(lengths), len(lengths), LONGEST)
     weighted = [one._replace(weight=algorithm.token_weight(n, totals)) for one, n in zip(samples, lengths, strict=True)]
     for microbatch in pack(weighted, Sampling(LONGEST), 1.0, 90):
@@ -93,7 +91,7 @@ def theirs(classes, settings, samples, on_policy, model_folder):
     )
     trainer = classes[0](str(model_folder), tiny.low_tokens, config, Dataset.from_list(tiny.make_rows(8)))
     trainer.use_vllm, trainer.current_gradient_accumulation_steps = True, 1
-    completions = [sample.completion for sample in samples]
+    completions = [sample.turns[0] for sample in samples]
     with torch.no_grad():
         old, reference = (padded(tiny.padded_logprobs(nearby(*how), completions)) for how in ((1, 0.01), (2, 0.02)))
     inputs = {

@@ -39,7 +39,7 @@ def test_advantages_are_standardised_and_unscored_episodes_change_nothing(reward
 
 def test_importance_weights_are_truncated_and_a_non_finite_logprob_does_not_spread():
     sampled = [-2.0, -1.5, -9.0, math.nan, -math.inf]
-    (microbatch,) = pack([Sample(Completion([0], [1] * 5, sampled, "stop", 0), 2.0)], Sampling(1), 0.25, 10)
+    (microbatch,) = pack([Sample([Completion([0], [1] * 5, sampled, "stop", 0)], 2.0)], Sampling(1), 0.25, 10)
     logprobs = torch.full((5,), -2.0, requires_grad=True)
     PolicyGradient(importance_sampling_clip_max=3).loss(logprobs, microbatch).backward()
     assert logprobs.grad.tolist() == pytest.approx([-0.5 * weight for weight in (1, math.exp(-0.5), 3, 1, 1)])
@@ -105,7 +105,7 @@ def test_each_way_of_giving_credit_by_hand():
 @given(st.sampled_from(list(PRESETS)), st.sampled_from([-1e4, 1e4]), st.floats(-9, 9))
 def test_an_extreme_ratio_gives_a_finite_gradient_and_a_masked_token_none(name, old, advantage):
     completion = Completion([0], [1, 1], [-1.0, -1.0], "stop", 0)
-    (microbatch,) = pack([Sample(completion, advantage), Sample(completion, 1e9, weight=0.0)], Sampling(2), 0.5, 10)
+    (microbatch,) = pack([Sample([completion], advantage), Sample([completion], 1e9, weight=0.0)], Sampling(2), 0.5, 10)
     microbatch.old_logprobs = microbatch.ref_logprobs = torch.full((4,), old)
     logprobs = torch.full((4,), -1.0, requires_grad=True)
     make_algorithm(name, **{"teacher": "any"} if name == "distill" else {}).loss(logprobs, microbatch).backward()

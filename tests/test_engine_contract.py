@@ -94,7 +94,7 @@ def test_a_seed_decides_the_sample_whatever_else_is_in_the_batch(engine):
 def test_with_equal_weights_every_importance_ratio_is_1(engine, sampling):
     model = tiny.make_model()
     tiny.wake(engine, model)
-    samples = [Sample(completion, 0.0) for completion in tiny.generate(engine, PROMPTS * 4, sampling)]
+    samples = [Sample([completion], 0.0) for completion in tiny.generate(engine, PROMPTS * 4, sampling)]
     (microbatch,) = pack(samples, sampling, 1.0, 4096)
     torch.testing.assert_close(token_logprobs(model, microbatch), microbatch.sampling_logprobs, atol=1e-3, rtol=0)
 

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_rollout.data.packing import Sample, pack
+from lightning_rollout.policy.logprobs import padded_inputs
 from lightning_rollout.records import Completion, Sampling
 from lightning_rollout.training.balancing import assign
 
@@ -15,7 +16,7 @@ quick = settings(derandomize=True, deadline=None, max_examples=300, database=Non
 
 def samples_of(pairs):
     return [
-        Sample(Completion(prompt, answer, [-float(place) for place in range(len(answer))], "stop", 0), float(number))
+        Sample([Completion(prompt, answer, [-float(place) for place in range(len(answer))], "stop", 0)], float(number))
         for number, (prompt, answer) in enumerate(pairs)
     ]
 
@@ -45,6 +46,28 @@ def test_each_distinct_prefix_stands_once(pairs):
     sequences = [prompt + answer for prompt, answer in pairs]
     prefixes = {tuple(sequence[:end]) for sequence in sequences for end in range(1, len(sequence))}
     assert sum(len(batch.input_ids) for batch in pack(samples_of(pairs), Sampling(1), 1.0, 10**6)) == len(prefixes)
+
+
+@quick
+@given(
+    st.lists(st.lists(st.tuples(TOKENS, TOKENS), min_size=1, max_size=4), max_size=6), st.integers(1, 60), st.booleans()
+)
+def test_the_calls_of_a_sample_stay_together_and_in_order(episodes, max_tokens, padded):
+    samples = [
+        Sample([one.turns[0] for one in samples_of(pairs)], 0.0, number=number) for number, pairs in enumerate(episodes)
+    ]
+    found = {}
+    for batch in pack(samples, Sampling(1), 1.0, max_tokens, padded):
+        size = padded_inputs(batch).arguments["input_ids"].numel() if padded else len(batch.input_ids)
+        assert size <= max_tokens or len(batch.sample_ids) == 1
+        ids, ends = batch.input_ids.tolist(), batch.subtree_ends.tolist()
+        for source, target, sample in zip(batch.source_index, batch.target_ids, batch.sample_index, strict=True):
+            history = [ids[index] for index in range(source + 1) if source < ends[index]]
+            found.setdefault(int(batch.sample_ids[sample]), []).append([*history, int(target)])
+    assert found == {
+        number: [prompt + answer[: place + 1] for prompt, answer in pairs for place in range(len(answer))]
+        for number, pairs in enumerate(episodes)
+    }
 
 
 def test_the_budget_of_padded_rows_counts_the_prompt_in_every_row():

@@ -18,7 +18,7 @@ from lightning_rollout.engines import make_engine
 from lightning_rollout.engines.process import engine_environment
 from lightning_rollout.engines.vllm_engine import memory_share
 from lightning_rollout.errors import EngineError, InputError
-from lightning_rollout.records import Sampling
+from lightning_rollout.records import Request, Sampling
 from tests import tiny
 from tests.runs import fit
 
@@ -140,7 +140,7 @@ def test_an_engine_that_is_killed_raises_and_never_generates_again(during):
         psutil.Process(engine.process.pid).children()[0].kill()
 
     async def generate_and_kill():
-        pending = asyncio.gather(*(engine.generate([2, 3], Sampling(250), seed) for seed in range(64)))
+        pending = asyncio.gather(*(engine.generate(Request([2, 3], Sampling(250), seed)) for seed in range(64)))
         await asyncio.sleep(0)
         kill()
         await pending

@@ -41,7 +41,7 @@ def test_replay_removes_the_large_gaps_that_flipped_experts_cause(recording_engi
     tiny.wake(recording_engine, model)
     prompts = [list(range(2, length)) for length in (5, 5, 20, 20, 31)] * 4
     completions = tiny.generate(recording_engine, prompts, Sampling(40, stop_ids=(tiny.EOS,)))
-    (microbatch,) = pack([Sample(one, 0.0) for one in completions], Sampling(1), 1.0, 4096)
+    (microbatch,) = pack([Sample([one], 0.0) for one in completions], Sampling(1), 1.0, 4096)
     if trees:
         prepare.enable_trees(model, CPU)
     prepare.enable_routing_replay(model, CPU)

@@ -33,7 +33,7 @@ GAP = "sampling/sampling_logp_difference/mean"
 
 
 def plain_gradient(run):
-    samples = [Sample(episode.turns[0], episode.advantage) for episode in run.episodes]
+    samples = [Sample(episode.turns, episode.advantage) for episode in run.episodes]
     return tiny.padded_gradient(tiny.make_model(), samples)
 
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from lightning_rollout import PolicyGradient, token_logprobs
 from lightning_rollout.data.packing import Sample, pack
-from lightning_rollout.records import Completion, Sampling
+from lightning_rollout.records import Completion, Request, Sampling
 
 CPU = torch.device("cpu")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # for engines: vLLM is built for one or the other
@@ -37,14 +37,14 @@ ARCHITECTURES = {
 }
 
 
-def make_tokenizer():
+def make_tokenizer(words=WORDS, template=TEMPLATE):
     """Its padding token is its EOS, and it adds a BOS to plain text."""
-    vocabulary = {token: number for number, token in enumerate(SPECIAL + WORDS)}
+    vocabulary = {token: number for number, token in enumerate(SPECIAL + words)}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=TEMPLATE
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
     )
 
 
@@ -110,7 +110,7 @@ def make_samples(seed=0, prompts=3, longest=100):
         prompt, repeated = header + tokens(longest), tokens(longest)
         for answer in (repeated, repeated, [EOS], [*tokens(longest), EOS], repeated[:3] + tokens(longest)):
             logprobs = [generator.uniform(-6, -3) for _ in answer]
-            samples.append(Sample(Completion(prompt, answer, logprobs, "stop", 0), generator.gauss(0, 1)))
+            samples.append(Sample([Completion(prompt, answer, logprobs, "stop", 0)], generator.gauss(0, 1)))
     return samples
 
 
@@ -127,17 +127,18 @@ def padded_logprobs(model, completions, temperature=1.0):
 def padded_gradient(model, samples, temperature=1.0):
     """Token-mean GRPO with truncated importance weights, written as plainly as it can be."""
     model.zero_grad()
-    loss, completions = 0, [sample.completion for sample in samples]
-    for logprobs, sample in zip(padded_logprobs(model, completions, temperature), samples, strict=True):
-        weights = (logprobs.detach() - torch.tensor(sample.completion.logprobs, device=model.device)).exp().clamp(max=3)
-        loss -= (weights * sample.advantage * logprobs).sum()
+    pairs = [(turn, sample.advantage) for sample in samples for turn in sample.turns]
+    loss, completions = 0, [turn for turn, _ in pairs]
+    for logprobs, (turn, advantage) in zip(padded_logprobs(model, completions, temperature), pairs, strict=True):
+        weights = (logprobs.detach() - torch.tensor(turn.logprobs, device=model.device)).exp().clamp(max=3)
+        loss -= (weights * advantage * logprobs).sum()
     (loss / sum(len(one.token_ids) for one in completions)).backward()
     return flat_gradient(model)
 
 
 def packed_gradient(model, samples, max_tokens=4096, temperature=1.0):
     model.zero_grad()
-    weight = 1 / sum(len(sample.completion.token_ids) for sample in samples)
+    weight = 1 / sum(len(sample.turns[0].token_ids) for sample in samples)
     for microbatch in pack(samples, Sampling(1, temperature), weight, max_tokens):
         microbatch = microbatch.to(model.device)
         PolicyGradient().loss(token_logprobs(model, microbatch), microbatch).backward()
@@ -167,6 +168,6 @@ def wake(engine, model, version=0):
 def generate(engine, prompts, sampling, first_seed=0):
     async def all_at_once():
         seeded = enumerate(prompts, first_seed)
-        return await asyncio.gather(*(engine.generate(prompt, sampling, seed) for seed, prompt in seeded))
+        return await asyncio.gather(*(engine.generate(Request(prompt, sampling, seed)) for seed, prompt in seeded))
 
     return asyncio.run(all_at_once())

@@ -1,6 +1,7 @@
 """Advantages that need more than a group's rewards: a KL penalty in the reward, a critic, or whitening."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -47,10 +48,19 @@ def assign_credit(algorithm: PolicyGradient, group: list[Trace], kl_coef: float)
             trace.tokens["advantages"] = torch.full_like(token_rewards, estimate)
         else:
             token_rewards[-1] += estimate
+            if algorithm.advantage == "raw":  # any other estimate is of the episode's sum alone
+                _move_to_their_turns(token_rewards, trace.episode)
             values = trace.tokens.get("values", torch.zeros_like(token_rewards))
             trace.tokens["advantages"] = gae(token_rewards, values, algorithm.gamma, algorithm.lam)
             trace.tokens["returns"] = trace.tokens["advantages"] + values
         trace.tokens["rewards"] = token_rewards
+
+
+def _move_to_their_turns(token_rewards: Tensor, episode: Episode) -> None:
+    ends = list(accumulate(len(turn.token_ids) for turn in episode.turns))
+    for turn, reward in episode.step_rewards.items():
+        token_rewards[ends[turn] - 1] += reward
+        token_rewards[-1] -= reward
 
 
 def moments(traces: list[Trace]) -> Tensor:

@@ -93,10 +93,20 @@ class PolicyGradient:
         known_loss = type(self).loss is PolicyGradient.loss and isinstance(self.policy_loss, str)
         return known_loss and self.advantages_are_final and not self.beta and not self.entropy_coef
 
+    @property
+    def compares_samples(self) -> bool:
+        return self.advantage in _NEED_A_GROUP or bool(self.max_resamples)
+
+    @property
+    def needs_whole_episodes(self) -> bool:
+        """Whether a token's loss depends on the other tokens of its episode."""
+        by_sequence = self.ratio_level != "token" or str(self.importance_sampling_mode).startswith("sequence")
+        return by_sequence or type(self).loss is not PolicyGradient.loss
+
     def check_run(self, has_rewards: bool, num_generations: int, prompts_per_step: int) -> None:
         if not has_rewards and self.advantage != "ignored":
-            raise InputError("Training needs `reward_funcs`.")
-        if num_generations < 2 and (self.advantage in _NEED_A_GROUP or self.max_resamples):
+            raise InputError("Training needs `reward_funcs`, or a workflow or environment that gives rewards.")
+        if num_generations < 2 and self.compares_samples:
             raise InputError("The algorithm compares the samples of a prompt, so `num_generations` must be at least 2.")
         if prompts_per_step < self.num_minibatches:
             raise InputError(f"{prompts_per_step} prompts a step cannot fill {self.num_minibatches} minibatches.")
@@ -104,7 +114,8 @@ class PolicyGradient:
     def shaped_reward(self, episode: Episode, max_length: int) -> float | None:
         if episode.reward is None:
             return None
-        return episode.reward + overlong_penalty(episode.num_tokens, max_length, self.overlong_buffer)
+        longest = max((len(turn.token_ids) for turn in episode.turns), default=0)
+        return episode.reward + overlong_penalty(longest, max_length, self.overlong_buffer)
 
     def advantages(self, rewards: Rewards) -> list[float]:
         return list(_part(self.advantage, ESTIMATORS)(rewards))
@@ -112,7 +123,8 @@ class PolicyGradient:
     def trains_on(self, episode: Episode) -> bool:
         """Without a baseline in its group, an unscored episode would count as a reward of 0."""
         unscored = episode.reward is None and not self.advantages_are_final and self.advantage != "ignored"
-        return not unscored and not (self.mask_truncated_completions and episode.turns[-1].finish_reason == "length")
+        masked = self.mask_truncated_completions and episode.finish_reason == "length"
+        return bool(episode.turns) and episode.failure is None and not unscored and not masked
 
     def token_weight(self, length: int, totals: Totals) -> float:
         return float(_part(self.aggregation, AGGREGATIONS)(length, totals))

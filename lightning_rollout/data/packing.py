@@ -5,7 +5,9 @@ shares with the one before.
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,99 +17,139 @@ from lightning_rollout.records import NO_ENGINE, Completion, MicroBatch, Samplin
 
 
 class Sample(NamedTuple):
-    completion: Completion
+    """Calls that stay in one micro-batch, and count there as one sequence."""
+
+    turns: Sequence[Completion]
     advantage: float
     weight: float = 1.0  # of each of its tokens in the loss
     reward: float = 0.0
     number: int = -1
 
 
-class _Path(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Path:
+    turn: Completion
     tokens: np.ndarray
-    shared: int  # leading tokens in common with the path before
-    sample: Sample
+    key: tuple[int, "array[int]"]  # sorts by images first, since equal tokens may stand for different ones
+    sources: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, turn: Completion) -> "_Path":
+        # The last sampled token predicts nothing, so it never goes through the model.
+        inputs = array("q", turn.prompt_ids) + array("q", turn.token_ids[:-1])
+        return cls(turn, np.asarray(inputs), (turn.images.digest if turn.images else 0, inputs))
+
+    def shares(self, other: "_Path | None", padded: bool) -> int:
+        """Images are shared all together or not at all, and never in padded rows, each of which needs its own."""
+        if other is None or self.key[0] != other.key[0]:
+            return 0
+        length = min(len(self.tokens), len(other.tokens))
+        different = np.flatnonzero(self.tokens[:length] != other.tokens[:length])
+        shared = int(different[0]) if len(different) else length
+        images = self.turn.images
+        return 0 if images and (padded or shared < len(self.turn.prompt_ids) - images.tokens_after) else shared
+
+
+_Forest = list[tuple[Sample, list[_Path]]]
+
+
+def chains(turns: Sequence[Completion]) -> list[list[Completion]]:
+    """Cuts an episode's calls wherever one does not go on from the one before."""
+    found = [list(turns[:1])]
+    for before, after in pairwise(turns):
+        earlier, later = _Path.of(before), _Path.of(after)
+        if later.shares(earlier, padded=False) < len(earlier.tokens):
+            found.append([])
+        found[-1].append(after)
+    return found
 
 
 def pack(
-    samples: Iterable[Sample], sampling: Sampling, loss_weight: float, max_tokens: int, padded: bool = False
+    samples: Iterable[Sample],
+    sampling: Sampling,
+    loss_weight: float,
+    max_tokens: int,
+    padded: bool = False,
+    with_image: Sample | None = None,
 ) -> list[MicroBatch]:
-    """A sequence longer than `max_tokens` gets a micro-batch to itself.
+    """A sample larger than `max_tokens` gets a micro-batch to itself.
 
-    `padded` counts tokens for a model that will unroll the trees into padded rows.
+    `padded` counts tokens for a model that will unroll the trees into padded rows. `with_image` joins each
+    micro-batch that has no image.
     """
-    forests: list[list[_Path]] = []
-    previous, size, longest = np.empty(0, np.int64), 0, 0
-    for inputs, sample in sorted(
-        ((_inputs(sample.completion), sample) for sample in samples), key=lambda pair: pair[0]
-    ):
-        tokens = np.asarray(inputs)
-        shared, longest = _common_prefix(previous, tokens), max(longest, len(tokens))
-        if forests:
-            size = (len(forests[-1]) + 1) * longest if padded else size + len(tokens) - shared
+    forests: list[_Forest] = []
+    previous, size, rows, longest = None, 0, 0, 0
+    for sample, paths in sorted(map(_with_paths, samples), key=lambda pair: min(path.key for path in pair[1])):
+        ordered = sorted(paths, key=lambda path: path.key)
+        shares = [(before, after.shares(before, padded)) for before, after in pairwise(ordered)]
+        own_size = sum(len(path.tokens) for path in paths) - sum(shared for _, shared in shares)
+        own_rows = 1 + sum(shared < len(before.tokens) for before, shared in shares)
+        own_longest = max(len(path.tokens) for path in paths)
+        rows, longest = rows + own_rows, max(longest, own_longest)
+        size = rows * longest if padded else size + own_size - ordered[0].shares(previous, padded)
         if not forests or size > max_tokens:
             forests.append([])
-            shared, size, longest = 0, len(tokens), len(tokens)
-        forests[-1].append(_Path(tokens, shared, sample))
-        previous = tokens
-    return [_build(paths, sampling, loss_weight) for paths in forests]
+            size, rows, longest = own_size, own_rows, own_longest
+        forests[-1].append((sample, paths))
+        previous = ordered[0]
+    for forest in forests:
+        if with_image and not any(path.turn.images for _, paths in forest for path in paths):
+            forest.append(_with_paths(with_image))
+    return [_build(forest, sampling, loss_weight, padded) for forest in forests]
 
 
-def filler(sampling: Sampling) -> MicroBatch:
+def filler(sampling: Sampling, with_image: Sample | None = None) -> MicroBatch:
     """Adds no gradient, and lets a rank with little work run as many passes as the others."""
-    return pack(
-        [Sample(Completion([0], [0], [0.0], "length", 0, engine=NO_ENGINE), 0.0)],
-        sampling,
-        loss_weight=0.0,
-        max_tokens=1,
-    )[0]
+    sample = with_image or Sample([Completion([0], [0], [0.0], "length", 0, engine=NO_ENGINE)], 0.0)
+    return pack([sample], sampling, loss_weight=0.0, max_tokens=1)[0]
 
 
-def _inputs(completion: Completion) -> "array[int]":
-    """The last sampled token predicts nothing, so it never goes through the model."""
-    return array("q", completion.prompt_ids) + array("q", completion.token_ids[:-1])
+def _with_paths(sample: Sample) -> tuple[Sample, list[_Path]]:
+    return sample, [_Path.of(turn) for turn in sample.turns]
 
 
-def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    different = np.flatnonzero(first[:length] != second[:length])
-    return int(different[0]) if len(different) else length
-
-
-def _build(paths: list[_Path], sampling: Sampling, loss_weight: float) -> MicroBatch:
-    total = sum(len(path.tokens) - path.shared for path in paths)
+def _build(forest: _Forest, sampling: Sampling, loss_weight: float, padded: bool) -> MicroBatch:
+    paths = [path for _, own in forest for path in own]
+    ordered = sorted(paths, key=lambda path: path.key)
+    placed = [(path, path.shares(before, padded)) for before, path in zip([None, *ordered], ordered, strict=False)]
+    total = sum(len(path.tokens) - shared for path, shared in placed)
     input_ids, position_ids, subtree_ends = (np.empty(total, np.int64) for _ in range(3))
-    ancestors, end, sources = np.empty(0, np.int64), 0, []
-    for tokens, shared, (completion, *_) in paths:
-        added = np.arange(end, end + len(tokens) - shared)
+    ancestors, end = np.empty(0, np.int64), 0
+    for path, shared in placed:
+        added = np.arange(end, end + len(path.tokens) - shared)
         end += len(added)
-        input_ids[added], position_ids[added] = tokens[shared:], np.arange(shared, len(tokens))
+        input_ids[added], position_ids[added] = path.tokens[shared:], np.arange(shared, len(path.tokens))
         ancestors = np.concatenate([ancestors[:shared], added])
         subtree_ends[ancestors] = end
-        sources.append(ancestors[len(completion.prompt_ids) - 1 :])
-    completions = [path.sample.completion for path in paths]
-    lengths = torch.tensor([len(source) for source in sources])
+        path.sources = ancestors[len(path.turn.prompt_ids) - 1 :]
+    turns, samples = [path.turn for path in paths], [sample for sample, _ in forest]
+    lengths = torch.tensor([sum(len(turn.token_ids) for turn in sample.turns) for sample in samples])
     sample_index = torch.repeat_interleave(lengths)
-    advantages, weights, final_rewards = torch.tensor([path.sample[1:4] for path in paths], dtype=torch.float32).T
+    advantages, weights, final_rewards = torch.tensor([sample[1:4] for sample in samples], dtype=torch.float32).T
+    engines = np.repeat([turn.engine for turn in turns], [len(turn.token_ids) for turn in turns])
+    shown = [path.turn.images for path, shared in placed if not shared]
     return MicroBatch(
         input_ids=torch.from_numpy(input_ids),
         position_ids=torch.from_numpy(position_ids),
         subtree_ends=torch.from_numpy(subtree_ends),
-        source_index=torch.from_numpy(np.concatenate(sources)),
-        target_ids=torch.from_numpy(np.concatenate([completion.token_ids for completion in completions])),
+        source_index=torch.from_numpy(np.concatenate([path.sources for path in paths])),
+        target_ids=torch.from_numpy(np.concatenate([turn.token_ids for turn in turns])),
         sample_index=sample_index,
-        sample_ids=torch.tensor([path.sample.number for path in paths]),
-        engine_index=torch.tensor([completion.engine for completion in completions])[sample_index],
-        sampling_logprobs=torch.from_numpy(np.concatenate([completion.logprobs for completion in completions])).float(),
+        sample_ids=torch.tensor([sample.number for sample in samples]),
+        engine_index=torch.from_numpy(engines),
+        sampling_logprobs=torch.from_numpy(np.concatenate([turn.logprobs for turn in turns])).float(),
         rewards=torch.zeros(len(sample_index), dtype=torch.float32).index_copy(0, lengths.cumsum(0) - 1, final_rewards),
         advantages=advantages[sample_index],
         loss_weights=(weights * loss_weight)[sample_index],
         sampling=sampling,
-        routed_experts=_routing(paths),
+        routed_experts=_routing(placed),
+        versions=torch.from_numpy(np.concatenate([turn.token_versions for turn in turns])),
+        images=[file for images in shown if images for file in images.files],
     )
 
 
-def _routing(paths: list[_Path]) -> torch.Tensor | None:
+def _routing(placed: list[tuple[_Path, int]]) -> torch.Tensor | None:
     """A shared token follows the first completion that has it."""
-    recorded = [(path.sample.completion.routed_experts, path.shared) for path in paths]
+    recorded = [(path.turn.routed_experts, shared) for path, shared in placed]
     added = [experts[shared:] for experts, shared in recorded if experts is not None]
-    return torch.from_numpy(np.concatenate(added, dtype=np.int16)) if len(added) == len(paths) else None
+    return torch.from_numpy(np.concatenate(added, dtype=np.int16)) if len(added) == len(placed) else None

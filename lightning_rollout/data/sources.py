@@ -17,7 +17,7 @@ Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 class Table:
     name: str  # for messages
     rows: dict[int, dict[str, Any]]  # by place in the source, from 0
-    prompt_key: str = "prompt"
+    prompt_key: str | None = "prompt"
     weight: float = 1.0  # in a mix of sets
 
     @property
@@ -26,7 +26,7 @@ class Table:
 
 
 def load_table(
-    source: Source, role: str, prompt_key: str, answer_key: str | None, config: str | None, split: str
+    source: Source, role: str, prompt_key: str | None, answer_key: str | None, config: str | None, split: str
 ) -> Table:
     name = f"the {role} data"
     if isinstance(source, str | os.PathLike):
@@ -36,22 +36,24 @@ def load_table(
     table = Table(name, {})
     for index, row in enumerate(source):
         if not isinstance(row, Mapping):
-            raise InputError(f"{name}, row {index + 1}: expected an object with a {prompt_key!r} key, got {row!r:.80}.")
+            raise InputError(
+                f"{name}, row {index + 1}: expected an object with a {prompt_key or 'any'!r} key, got {row!r:.80}."
+            )
         table.rows[index] = dict(row)
     if not table.rows:
         raise InputError(f"{name} has no rows.")
     columns = table.columns
-    prompts, answers = _find_column(prompt_key, columns), _find_column(answer_key or "answer", columns)
+    prompts, answers = prompt_key and _find_column(prompt_key, columns), _find_column(answer_key or "answer", columns)
     for setting, key, found in (("prompt_key", prompt_key, prompts), ("answer_key", answer_key, answers)):
         if key is not None and found is None:
             raise InputError(
                 f"{name} has no column {key!r}, only {columns}. Set `{setting}`.{did_you_mean(key, columns)}"
             )
-    aliases = {alias: column for alias, column in (("answer", answers), (prompt_key, prompts)) if column is not None}
+    aliases = {alias: column for alias, column in (("answer", answers), (prompt_key, prompts)) if alias and column}
     blank = dict.fromkeys(columns)
     for index, row in table.rows.items():
         row = table.rows[index] = blank | row | {alias: row.get(column) for alias, column in aliases.items()}
-        if not _is_prompt(row[prompt_key]):
+        if prompt_key is not None and not _is_prompt(row[prompt_key]):
             raise InputError(
                 f"{name}, row {index + 1}: {prompt_key!r} must be text, or a list of messages with a 'role' and a "
                 f"'content', not {row[prompt_key]!r:.80}."
@@ -96,7 +98,7 @@ def _is_prompt(value: Any) -> bool:
         return all(
             isinstance(message, Mapping)
             and isinstance(message.get("role"), str)
-            and (isinstance(message.get("content"), str) or message.get("tool_calls"))
+            and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))
             for message in value
         )
     return isinstance(value, str) and bool(value.strip())

@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from lightning_rollout.engines.process import EngineProcess, engine_environment
-from lightning_rollout.engines.spec import ModelSpec
+from lightning_rollout.engines.spec import ModelSpec, Watch
 from lightning_rollout.errors import EngineError, InputError, require_count
 from lightning_rollout.memory import free_bytes, gibibytes
 from lightning_rollout.ranks import Ranks
-from lightning_rollout.records import Completion, Sampling
+from lightning_rollout.records import Completion, Request
 from lightning_rollout.weights.architecture import architecture
 from lightning_rollout.weights.export import Adapter, Export
 from lightning_rollout.weights.shards import Shard
@@ -107,6 +107,7 @@ class Engine(ABC):
         *,
         device: torch.device | None = None,
         record_routing: bool = False,
+        processor: Any = None,
     ) -> None:
         """Starts on `device`, or where `model` is. `dtype` applies unless the constructor was given one."""
         if self.started:
@@ -115,7 +116,9 @@ class Engine(ABC):
         dtype, export = _DTYPES[self.dtype] if self.dtype else dtype, Export(model, self._device)
         own_device = torch.device("cuda:0") if self._device.type == "cuda" else self._device
         (model_class, config), max_model_len = architecture(model, dtype), self.max_model_len or max_model_len
-        self._spec = ModelSpec(model_class, config, own_device, dtype, max_model_len, export.adapter, record_routing)
+        self._spec = ModelSpec(
+            model_class, config, own_device, dtype, max_model_len, export.adapter, record_routing, processor
+        )
         weight_bytes = sum(export.layout.shape(tensor).numel() for tensor in export.tensors.values()) * dtype.itemsize
         buffer_bytes = min(self.buffer_bytes, weight_bytes)
         member = (socket.gethostname(), self._device, free_bytes(self._device), reserved_bytes + BUFFERS * buffer_bytes)
@@ -156,19 +159,25 @@ class Engine(ABC):
         """The next `load_weights` sends an adapter's frozen base again."""
         self._base_of = None
 
-    async def generate(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int) -> Completion:
-        process, version = self.process, self.version
+    async def generate(self, request: Request, watch: Watch | None = None) -> Completion:
+        """`watch` may see the first tokens before the end, and interrupts by returning true."""
+        process, version, prompt_ids = self.process, self.version, request.prompt_ids
         if self._asleep:
             raise EngineError(f"The engine cannot generate while asleep: {sorted(self._asleep)} must be woken.")
         if version is None:
             raise EngineError("The engine has no weights to generate with: call `load_weights` first.")
-        if not prompt_ids or len(prompt_ids) + sampling.max_tokens > self._spec.max_model_len:
+        if not prompt_ids or len(prompt_ids) + request.sampling.max_tokens > self._spec.max_model_len:
             raise EngineError(
-                f"A prompt of {len(prompt_ids)} tokens and {sampling.max_tokens} new ones cannot run: the engine "
-                f"needs at least one prompt token, and holds {self._spec.max_model_len} in all."
+                f"A prompt of {len(prompt_ids)} tokens and {request.sampling.max_tokens} new ones cannot run: the "
+                f"engine needs at least one prompt token, and holds {self._spec.max_model_len} in all."
             )
-        token_ids, logprobs, finish_reason, experts = await process.call_async("generate", prompt_ids, sampling, seed)
-        return Completion(prompt_ids, token_ids, logprobs, finish_reason, version, experts)
+        if request.images and self._spec.processor is None:
+            raise EngineError("The engine reads no images, since it was started without a `processor`.")
+        return (await process.generate(request, watch)).completion(request, version)
+
+    def interrupt(self) -> None:
+        """Ends the running requests, each with the tokens that it has and the reason "abort"."""
+        self.process.submit("interrupt", None)
 
     def sleep(self) -> None:
         if "weights" in self._asleep:

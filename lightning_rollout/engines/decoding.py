@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -10,76 +11,89 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_rollout.engines.spec import Result
+from lightning_rollout.engines.spec import Result, Watch
 from lightning_rollout.policy import routing
+from lightning_rollout.policy.logprobs import vision_arguments
 from lightning_rollout.policy.truncation import truncate_logits
-from lightning_rollout.records import Sampling
+from lightning_rollout.records import Request, Sampling
 
 
-@dataclass(eq=False)
-class Request:
-    prompt_ids: tuple[int, ...]
-    sampling: Sampling
-    seed: int
+class Job:
+    def __init__(self, request: Request, watch: Watch | None) -> None:
+        self.request, self.watch, self.prompt_ids = request, watch, tuple(request.prompt_ids)
+        self.interrupted = False
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.routed: list[np.ndarray] = []
+        # Jobs of one kind can share a batch. Images may have positions of their own, which padding would upset.
+        images = request.images and (request.images.digest, self.prompt_ids)
+        self.kind = (replace(request.sampling, max_tokens=1), images)
+
+    def add(self, token: int, logprob: float) -> Result | None:
+        """Returns the result, if this token was the last."""
+        self.token_ids.append(token)
+        self.logprobs.append(logprob)
+        sampling = self.request.sampling
+        full = len(self.token_ids) == sampling.max_tokens
+        if reason := "stop" if token in sampling.stop_ids else "length" if full else "abort" * self.interrupted:
+            return Result(self.token_ids, self.logprobs, reason, np.concatenate(self.routed) if self.routed else None)
+        if self.watch:
+            self.watch([token])
+        return None
 
 
-def decode(model: Any, requests: list[Request], record_routing: bool) -> Iterator[list[tuple[Request, Result]]]:
-    """Yields the requests that finished at each step. All must have the same `sampling`."""
+Finished = list[tuple[Job, Result]]
+
+
+def decode(model: Any, jobs: list[Job], vision: dict[str, Any], record_routing: bool) -> Iterator[Finished]:
+    """Yields the jobs that finished at each step. All must be of one kind."""
     with ExitStack() as hooks:
-        yield from _decode(model, requests, hooks.enter_context(routing.recording(model)) if record_routing else {})
+        yield from _decode(model, jobs, vision, hooks.enter_context(routing.recording(model)) if record_routing else {})
 
 
 @torch.inference_mode()
-def _decode(model: Any, requests: list[Request], choices: dict[int, Tensor]) -> Iterator[list[tuple[Request, Result]]]:
-    sampling, device = requests[0].sampling, model.device
-    prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt_ids for request in requests))}
+def _decode(model: Any, jobs: list[Job], vision: dict[str, Any], choices: dict[int, Tensor]) -> Iterator[Finished]:
+    sampling, device = jobs[0].request.sampling, model.device
+    prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(job.prompt_ids for job in jobs))}
     inputs = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, padding_side="left").to(device)
     mask = (inputs >= 0).long()
-    output = _forward(model, inputs.clamp(min=0), mask, None)
-    rows = torch.tensor([prompts[request.prompt_ids] for request in requests], device=device)
+
+    def forward(input_ids: Tensor, **arguments: Any) -> Any:
+        if not vision:
+            positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
+            arguments |= {"attention_mask": mask, "position_ids": positions}
+        return model(input_ids, use_cache=True, logits_to_keep=1, **arguments)
+
+    output = forward(inputs.clamp(min=0), **vision_arguments(vision, inputs))
+    rows = torch.tensor([prompts[job.prompt_ids] for job in jobs], device=device)
     cache, logits, mask = output.past_key_values, output.logits[rows, -1], mask[rows]
     cache.reorder_cache(rows)
     # Drawn ahead from each request's own seed, so that its luck does not depend on the rest of the batch.
-    generators = [torch.Generator().manual_seed(request.seed) for request in requests]
-    draws = torch.stack([torch.rand(sampling.max_tokens, generator=own, dtype=torch.float64) for own in generators])
-    draws = draws.to(device)
-    running: list[tuple[Request, list[int], list[float]]] = [(request, [], []) for request in requests]
-    routed: dict[Request, list[np.ndarray]] = {request: [] for request in requests}
+    draws = pad_sequence([_draws(job.request) for job in jobs], batch_first=True).to(device)
     if choices:
         by_prompt = routing.stacked(choices).unflatten(0, inputs.shape).cpu().numpy()
-        routed = {one: [by_prompt[prompts[one.prompt_ids], -len(one.prompt_ids) :]] for one in requests}
-    for step in range(sampling.max_tokens):
+        for job in jobs:
+            job.routed.append(by_prompt[prompts[job.prompt_ids], -len(job.prompt_ids) :])
+    for step in count():
         tokens, logprobs = _sample(logits, sampling, draws[:, step, None].contiguous())
-        finished, kept = [], []
-        for row, (token, logprob) in enumerate(zip(tokens[:, 0].tolist(), logprobs.tolist(), strict=True)):
-            request, token_ids, token_logprobs = running[row]
-            token_ids.append(token)
-            token_logprobs.append(logprob)
-            if token in sampling.stop_ids or len(token_ids) == sampling.max_tokens:
-                reason = "stop" if token in sampling.stop_ids else "length"
-                experts = np.concatenate(routed[request]) if choices else None
-                finished.append((request, (token_ids, token_logprobs, reason, experts)))
-            else:
-                kept.append(row)
-        yield finished
-        if not kept:
+        results = list(map(Job.add, jobs, tokens[:, 0].tolist(), logprobs.tolist()))
+        yield [(job, result) for job, result in zip(jobs, results, strict=True) if result]
+        if not (kept := [row for row, result in enumerate(results) if result is None]):
             return
-        if finished:
+        if len(kept) < len(jobs):
             rows = torch.tensor(kept, device=device)
-            running, tokens, mask, draws = [running[row] for row in kept], tokens[rows], mask[rows], draws[rows]
+            jobs, tokens, mask, draws = [jobs[row] for row in kept], tokens[rows], mask[rows], draws[rows]
             cache.reorder_cache(rows)
         mask = torch.cat([mask, torch.ones_like(tokens)], dim=1)
-        logits = _forward(model, tokens, mask, cache).logits[:, -1]
+        logits = forward(tokens, past_key_values=cache).logits[:, -1]
         if choices:
-            for (request, *_), chosen in zip(running, routing.stacked(choices).cpu().numpy(), strict=True):
-                routed[request].append(chosen[None])
+            for job, chosen in zip(jobs, routing.stacked(choices).cpu().numpy(), strict=True):
+                job.routed.append(chosen[None])
 
 
-def _forward(model: Any, input_ids: Tensor, mask: Tensor, cache: Any) -> Any:
-    positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
-    return model(
-        input_ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
-    )
+def _draws(request: Request) -> Tensor:
+    generator = torch.Generator().manual_seed(request.seed)
+    return torch.rand(request.sampling.max_tokens, generator=generator, dtype=torch.float64)
 
 
 def _sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:

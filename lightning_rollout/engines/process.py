@@ -18,7 +18,9 @@ from typing import Any
 
 import torch
 
+from lightning_rollout.engines.spec import PROGRESS, Result, Watch
 from lightning_rollout.errors import EngineError
+from lightning_rollout.records import Request
 
 # With these, an engine would join the trainer's process group or copy its allocator settings.
 _TRAINER_ONLY = (
@@ -62,6 +64,7 @@ class EngineProcess:
         self._connection = Connection(os.dup(self._socket.fileno()))
         self._ids = count()
         self._pending: dict[int, Future[Any]] = {}
+        self._watchers: dict[int, Watch] = {}
         self._outbox: list[Call] = []
         self._log_tail: deque[str] = deque(maxlen=_LOG_TAIL_LINES)
         self._death: EngineError | None = None
@@ -74,18 +77,32 @@ class EngineProcess:
         return self._supervisor.pid
 
     def submit(self, method: str, *args: Any) -> Future[Any]:
-        future = self._enqueue(method, args)
+        _, future = self._enqueue(method, args)
         self._flush()
         return future
 
     def call(self, method: str, *args: Any) -> Any:
         return self.submit(method, *args).result()
 
-    async def call_async(self, method: str, *args: Any) -> Any:
+    async def generate(self, request: Request, watch: Watch | None) -> Result:
         """Calls from one turn of the event loop travel together, so the engine batches them alike in every run."""
-        future = self._enqueue(method, args)
-        asyncio.get_running_loop().call_soon(self._flush)
-        return await asyncio.wrap_future(future)
+        loop = asyncio.get_running_loop()
+
+        def show(tokens: list[int]) -> None:
+            if watch and not future.done() and watch(tokens):
+                self.submit("interrupt", [call_id])
+
+        call_id, future = self._enqueue("generate", (request, bool(watch)))
+        if watch:
+            self._watchers[call_id] = lambda tokens: loop.call_soon_threadsafe(show, tokens)
+        loop.call_soon(self._flush)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            self.submit("interrupt", [call_id])
+            raise
+        finally:
+            self._watchers.pop(call_id, None)
 
     def wait_until_idle(self) -> None:
         self._flush()
@@ -100,17 +117,17 @@ class EngineProcess:
         for resource in (self._connection, self._socket, self._log):
             resource.close()
 
-    def _enqueue(self, method: str, args: tuple[Any, ...]) -> Future[Any]:
+    def _enqueue(self, method: str, args: tuple[Any, ...]) -> tuple[int, Future[Any]]:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()  # the engine answers even if the caller gives up
         with self._state_lock:
+            call_id = next(self._ids)
             if self._death:
                 future.set_exception(self._death)
-                return future
-            call_id = next(self._ids)
+                return call_id, future
             self._pending[call_id] = future
             self._outbox.append((call_id, method, args))
-        return future
+        return call_id, future
 
     def _flush(self) -> None:
         with self._state_lock:
@@ -123,6 +140,10 @@ class EngineProcess:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 call_id, result, failure = self._connection.recv()
+                if failure == PROGRESS:
+                    if watcher := self._watchers.get(call_id):
+                        watcher(result)
+                    continue
                 with self._state_lock:
                     future = self._pending.pop(call_id)
                 if failure is None:

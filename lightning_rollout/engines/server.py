@@ -9,6 +9,8 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+from lightning_rollout.engines.spec import PROGRESS
+
 
 class Server:
     def __init__(self, connection: Connection) -> None:
@@ -27,6 +29,10 @@ class Server:
         try:
             if method == "start":
                 self._backend = pkgutil.resolve_name(args[0])(*args[1:])
+            elif method == "generate":
+                request, watched = args
+                watch = (lambda tokens: self._connection.send((call_id, tokens, PROGRESS))) if watched else None
+                result = await self._backend.generate(call_id, request, watch)
             else:
                 result = await getattr(self._backend, method)(*args)
         except Exception as error:

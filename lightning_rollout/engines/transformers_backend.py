@@ -1,18 +1,18 @@
 """A Transformers model behind the engine protocol. It runs in the engine's process."""
 
 import asyncio
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
-from lightning_rollout.engines.decoding import Request, decode
-from lightning_rollout.engines.spec import ModelSpec, Result
+from lightning_rollout.chat.images import Vision
+from lightning_rollout.engines.decoding import Job, decode
+from lightning_rollout.engines.spec import ModelSpec, Result, Watch
 from lightning_rollout.errors import EngineError
 from lightning_rollout.memory import cache_host_allocations, release_cached_memory
-from lightning_rollout.records import Sampling
+from lightning_rollout.records import Request
 from lightning_rollout.weights.export import Export
 from lightning_rollout.weights.staging import WeightReceiver
 
@@ -31,7 +31,9 @@ class TransformersBackend:
         self._weights = Export(self._model, spec.device).tensors
         self._record_routing = spec.record_routing
         self._offloaded: dict[str, Tensor] = {}
-        self._waiting: dict[Request, asyncio.Future[Result]] = {}
+        self._vision = Vision(spec.processor, spec.config) if spec.processor else None
+        self._jobs: dict[int, Job] = {}
+        self._waiting: dict[Job, asyncio.Future[Result]] = {}
         self._decoder: asyncio.Task[None] | None = None
 
     async def listen(self) -> list[str]:
@@ -73,29 +75,42 @@ class TransformersBackend:
                 if name in self._offloaded:
                     weight.copy_(self._offloaded.pop(name))
 
-    async def generate(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int) -> Result:
-        result = self._waiting[Request(tuple(prompt_ids), sampling, seed)] = asyncio.get_running_loop().create_future()
+    async def generate(self, key: int, request: Request, watch: Watch | None) -> Result:
+        job = self._jobs[key] = Job(request, watch)
+        result = self._waiting[job] = asyncio.get_running_loop().create_future()
         if self._decoder is None or self._decoder.done():
             self._decoder = asyncio.create_task(self._decode_waiting())
-        return await result
+        try:
+            return await result
+        finally:
+            del self._jobs[key]
+
+    async def interrupt(self, keys: list[int] | None) -> None:
+        for job in filter(None, map(self._jobs.get, self._jobs if keys is None else keys)):
+            job.interrupted = True
+            if job in self._waiting:
+                self._waiting.pop(job).set_result(Result([], [], "abort"))
 
     async def _decode_waiting(self) -> None:
         while self._waiting:
-            batch = {request: self._waiting.pop(request) for request in self._next_batch()}
+            batch = {job: self._waiting.pop(job) for job in self._next_batch()}
             try:
-                for finished in decode(self._model, list(batch), self._record_routing):
-                    for request, result in finished:
-                        batch.pop(request).set_result(result)
+                images = next(iter(batch)).request.images
+                vision = self._vision.arguments(images.files) if self._vision and images else {}
+                for finished in decode(self._model, list(batch), vision, self._record_routing):
+                    for job, result in finished:
+                        batch.pop(job).set_result(result)
                     await asyncio.sleep(0)  # lets results leave, so that they are scored while decoding goes on
             except Exception as error:
                 for unfinished in batch.values():
                     unfinished.set_exception(error)
 
-    def _next_batch(self) -> list[Request]:
+    def _next_batch(self) -> list[Job]:
         """The longest prompts, which pad each other least, with the samples of each prompt together."""
-        sampling = next(iter(self._waiting)).sampling
-        alike = [request for request in self._waiting if request.sampling == sampling]
-        alike.sort(key=lambda request: (len(request.prompt_ids), request.prompt_ids), reverse=True)
-        batch = alike[: max(1, self._max_batch_tokens // (len(alike[0].prompt_ids) + sampling.max_tokens))]
+        kind = next(iter(self._waiting)).kind
+        alike = [job for job in self._waiting if job.kind == kind]
+        alike.sort(key=lambda job: (len(job.prompt_ids), job.prompt_ids), reverse=True)
+        longest = len(alike[0].prompt_ids) + max(job.request.sampling.max_tokens for job in alike)
+        batch = alike[: max(1, self._max_batch_tokens // longest)]
         left_behind = alike[len(batch)].prompt_ids if len(alike) > len(batch) else None
-        return [request for request in batch if request.prompt_ids != left_behind] or batch
+        return [job for job in batch if job.prompt_ids != left_behind] or batch

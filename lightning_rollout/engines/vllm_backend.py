@@ -1,10 +1,11 @@
 """vLLM's async engine behind the engine protocol. It runs in the engine's process."""
 
+import asyncio
 import dataclasses
 import fcntl
 import os
+import shutil
 import socket
-from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any, get_args
@@ -19,9 +20,10 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from lightning_rollout.engines.spec import ModelSpec, Result
+from lightning_rollout.chat.images import Vision, load
+from lightning_rollout.engines.spec import ModelSpec, Result, Watch, sampling_arguments
 from lightning_rollout.errors import EngineError, InputError, did_you_mean
-from lightning_rollout.records import Sampling
+from lightning_rollout.records import Request
 from lightning_rollout.weights.export import Adapter
 from lightning_rollout.weights.vllm_adapter import ADAPTER_ID
 
@@ -63,11 +65,15 @@ class VLLMBackend:
             raise InputError("vLLM reports its routing only on a GPU. Use engine='transformers' for `replay_routing`.")
         folder = _claim_cache_folder()
         os.environ["VLLM_CACHE_ROOT"] = str(folder)
+        shutil.rmtree(folder / "model", ignore_errors=True)
         spec.config.save_pretrained(folder / "model")
+        if spec.processor:
+            spec.processor.save_pretrained(folder / "model")
+            self._image_id = Vision(spec.processor, spec.config).token_id
         defaults = {
             "model": str(folder / "model"),
             "load_format": "dummy",
-            "skip_tokenizer_init": True,
+            "skip_tokenizer_init": spec.processor is None,
             "generation_config": "vllm",
             "dtype": str(spec.dtype).removeprefix("torch."),
             "max_model_len": spec.max_model_len,
@@ -80,7 +86,7 @@ class VLLMBackend:
         # The context picks the batch limits: the default one would run only 128 sequences at once on any GPU.
         arguments = AsyncEngineArgs(**defaults | options)
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
-        self._request_ids = count()
+        self._running: dict[int, bool] = {}  # whether each is being interrupted
         self._adapter = spec.adapter if arguments.enable_lora else None
         self._adapter_request: LoRARequest | None = None
 
@@ -106,6 +112,7 @@ class VLLMBackend:
     async def _load(self, method: str, adapter_request: LoRARequest | None) -> None:
         await self._llm.collective_rpc(method)
         self._adapter_request = adapter_request
+        await self._llm.reset_encoder_cache()
         if not await self._llm.reset_prefix_cache(reset_running_requests=True):
             raise EngineError("vLLM kept prefixes that were cached under the old weights.")
 
@@ -115,25 +122,40 @@ class VLLMBackend:
     async def wake(self, part: str) -> None:
         await self._llm.wake_up([part])
 
-    async def generate(self, prompt_ids: Sequence[int], sampling: Sampling, seed: int) -> Result:
+    async def generate(self, key: int, request: Request, watch: Watch | None) -> Result:
+        images = request.images
         parameters = SamplingParams(
-            max_tokens=sampling.max_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k,
-            seed=seed,
-            stop_token_ids=list(sampling.stop_ids),
-            ignore_eos=True,  # `stop_ids` alone decides
+            **sampling_arguments(request),
             logprobs=0,
             flat_logprobs=True,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.CUMULATIVE if watch else RequestOutputKind.FINAL_ONLY,
         )
-        prompt, request_id = {"prompt_token_ids": list(prompt_ids)}, str(next(self._request_ids))
-        request = self._llm.generate(prompt, parameters, request_id, lora_request=self._adapter_request)
-        (output,) = [result.outputs[0] async for result in request]
-        if output.finish_reason not in ("stop", "length"):
+        prompt: Any = {"prompt_token_ids": list(images.compact_ids if images else request.prompt_ids)}
+        if images:
+            prompt["multi_modal_data"] = {"image": [load(file) for file in images.files]}
+        shown, self._running[key] = 0, False
+        try:
+            async for result in self._llm.generate(prompt, parameters, str(key), lora_request=self._adapter_request):
+                (output,) = result.outputs
+                if watch and not result.finished:
+                    watch(list(output.token_ids[shown : (shown := len(output.token_ids))]))
+        finally:
+            interrupted = self._running.pop(key)
+        if output.finish_reason not in ("stop", "length", *["abort"] * interrupted):
             raise EngineError(f"vLLM ended a request with {output.finish_reason!r}.")
         flat: Any = output.logprobs  # the sampled token is the first entry of each position
-        logprobs = [flat.logprobs[start] for start in flat.start_indices]
-        return list(output.token_ids), logprobs, output.finish_reason, output.routed_experts
+        logprobs = [flat.logprobs[start] for start in flat.start_indices] if output.token_ids else []
+        # vLLM puts the images' tokens in itself, and may join the line breaks around them.
+        prompt_ids = list(result.prompt_token_ids) if images else None
+        if prompt_ids and prompt_ids.count(self._image_id) != request.prompt_ids.count(self._image_id):
+            raise EngineError("vLLM gave the images another number of tokens than the trainer's processor does.")
+        return Result(list(output.token_ids), logprobs, output.finish_reason, output.routed_experts, prompt_ids)
+
+    async def interrupt(self, keys: list[int] | None) -> None:
+        waiting = list(self._running) if keys is None else keys
+        # Again until they have ended, since vLLM ignores a request that it is still preparing.
+        while waiting := [key for key in waiting if key in self._running]:
+            self._running |= dict.fromkeys(waiting, True)
+            await self._llm.abort([str(key) for key in waiting])
+            await asyncio.sleep(0.01)

@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy.split_loading import keeping_one_share, widen
@@ -28,9 +36,14 @@ class ModelSource:
 
     def check(self) -> None:
         """Finds a wrong name without reading any weights."""
-        if isinstance(self.model, str) and "config" not in self.options:
-            with self._naming_the_model():
-                AutoConfig.from_pretrained(self.model, **_hub_options(self.options))
+        self._config()
+
+    def reads_images(self) -> bool:
+        """A model that Transformers also has as a causal model of text alone is loaded as that."""
+        config = self._config()
+        whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+        as_causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), whole) if isinstance(self.model, str) else whole
+        return has_vision(config) and whole is not None and as_causal is whole
 
     def load(self, split: bool = False, frozen_dtype: torch.dtype = torch.float32) -> Any:
         """With `split`, each rank keeps a share. `frozen_dtype` is for the base of an adapter."""
@@ -69,7 +82,14 @@ class ModelSource:
         if not isinstance(self.model, str):
             return self.model
         with self._naming_the_model(), keeping_one_share() if split else nullcontext():
-            return AutoModelForCausalLM.from_pretrained(self.model, **{"dtype": dtype} | self.options)
+            loader = AutoModelForImageTextToText if self.reads_images() else AutoModelForCausalLM
+            return loader.from_pretrained(self.model, **{"dtype": dtype} | self.options)
+
+    def _config(self) -> Any:
+        if not isinstance(self.model, str):
+            return unwrap(self.model).config
+        with self._naming_the_model():
+            return self.options.get("config") or AutoConfig.from_pretrained(self.model, **_hub_options(self.options))
 
     @contextmanager
     def _naming_the_model(self) -> Iterator[None]:
@@ -79,6 +99,10 @@ class ModelSource:
             raise InputError(
                 f"The model {self.model!r} could not be loaded from a folder or the hub: {error}"
             ) from error
+
+
+def has_vision(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
 
 
 def leaves_base_alone(peft_config: Any) -> bool:
@@ -91,13 +115,15 @@ def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key in shared}
 
 
-def load_tokenizer(name: str, options: dict[str, Any] | None = None) -> Any:
+def load_tokenizer(name: str, options: dict[str, Any] | None = None, vision: bool = False) -> Any:
+    """With `vision`, the processor that holds it."""
     if not name:
         raise InputError("The model was not loaded by name, so its tokenizer is unknown. Give one as `tokenizer`.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, **_hub_options(options or {}))
-    except (OSError, ValueError) as error:
+        loaded = (AutoProcessor if vision else AutoTokenizer).from_pretrained(name, **_hub_options(options or {}))
+    except (OSError, ValueError, ImportError) as error:
         raise InputError(f"No tokenizer could be loaded from {name!r}. Give one as `tokenizer`. {error}") from error
+    tokenizer = getattr(loaded, "tokenizer", loaded)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what Transformers builds when the files are missing
         raise InputError(f"{name!r} has no tokenizer files. Give a tokenizer as `tokenizer`.")
-    return tokenizer
+    return loaded

@@ -70,7 +70,7 @@ def _inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
 
 
 def tree_inputs(microbatch: MicroBatch) -> Inputs:
-    arguments = {
+    arguments: dict[str, Any] = {
         "input_ids": microbatch.input_ids[None],
         "position_ids": microbatch.position_ids[None],
         # Transformers passes a 4D mask through untouched, and would otherwise build one of tokens x tokens.
@@ -79,7 +79,7 @@ def tree_inputs(microbatch: MicroBatch) -> Inputs:
     }
     if microbatch.routed_experts is not None:
         arguments["routed_experts"] = microbatch.routed_experts
-    return Inputs(arguments, microbatch.source_index)
+    return Inputs(arguments | vision_arguments(microbatch.vision, arguments["input_ids"]), microbatch.source_index)
 
 
 def padded_inputs(microbatch: MicroBatch) -> Inputs:
@@ -89,10 +89,18 @@ def padded_inputs(microbatch: MicroBatch) -> Inputs:
     paths = [(ends[: leaf + 1] > leaf).nonzero()[:, 0] for leaf in leaves.tolist()]
     rows = pad_sequence(paths, batch_first=True, padding_value=-1)
     arguments = {"input_ids": microbatch.input_ids[rows], "attention_mask": (rows >= 0).long()}
+    arguments |= vision_arguments(microbatch.vision, arguments["input_ids"])
     if microbatch.routed_experts is not None:
         arguments["routed_experts"] = microbatch.routed_experts[rows.flatten()]
     # In depth-first order, the first leaf at or after a token lies below it.
     return Inputs(arguments, torch.searchsorted(leaves, sources) * rows.shape[1] + microbatch.position_ids[sources])
+
+
+def vision_arguments(vision: dict[str, Any], input_ids: Tensor) -> dict[str, Tensor]:
+    return {
+        name: (input_ids == value).long() if isinstance(value, int) else value.to(input_ids.device)
+        for name, value in vision.items()
+    }
 
 
 def in_place_of_head(model: nn.Module, inputs: Inputs, compute: Callable[[nn.Module, Tensor], Tensor]) -> Tensor:

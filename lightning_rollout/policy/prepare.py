@@ -1,8 +1,11 @@
 """Readies a Hugging Face model for training, and tests on the model itself whether it can take token trees."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
+from lightning_rollout.chat.images import Vision
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import routing
@@ -101,22 +104,28 @@ def enable_routing_replay(model: nn.Module, device: torch.device) -> None:
 
 
 @torch.no_grad()
-def enable_trees(model: nn.Module, device: torch.device) -> str | None:
+def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None = None) -> str | None:
     """Switches to tree attention if the model then computes what it did before. Otherwise returns why not."""
     base = unwrap(model)
     if uses_trees(base):
         return None
-    config, original = base.config.get_text_config(), base.config._attn_implementation
+    config = base.config.get_text_config()
+    original = config._attn_implementation
+
+    def use(attention: str) -> None:
+        """An image encoder keeps its own."""
+        base.set_attn_implementation(attention if config is base.config else {"text_config": attention})
+
     layer_types = set(getattr(config, "layer_types", None) or ())
     if others := layer_types - {"full_attention", "sliding_attention"}:
         return f"it has {sorted(others)} layers"
-    microbatch = _probe(model, device)
+    microbatch = _probe(model, device, vision)
     as_trees = tree_inputs(microbatch)
     forest = as_trees.arguments["token_forest"]
-    base.set_attn_implementation("eager")  # the reference: SDPA leaves out soft caps
+    use("eager")  # the reference: SDPA leaves out soft caps
     expected = in_place_of_head(model, padded_inputs(microbatch), lambda _, hidden: hidden)
     try:
-        base.set_attn_implementation(TREE_ATTENTION)
+        use(TREE_ATTENTION)
         states = in_place_of_head(model, as_trees, lambda _, hidden: hidden)
     except Exception as error:  # whatever the model cannot take, padded rows remain right
         reason = f"{type(error).__name__}: {error}"
@@ -130,19 +139,24 @@ def enable_trees(model: nn.Module, device: torch.device) -> str | None:
             reason = "its output changed when prefixes were shared"
         else:
             return None
-    base.set_attn_implementation(original)
+    use(original)
     return reason
 
 
-def _probe(model: nn.Module, device: torch.device) -> MicroBatch:
+def _probe(model: nn.Module, device: torch.device, vision: Vision | None = None) -> MicroBatch:
     """Two small trees, so that a token which sees a sibling or another tree gives itself away."""
     vocabulary = unwrap(model).get_input_embeddings().num_embeddings
-    first, second, *answers = torch.randint(vocabulary, (6, 6), generator=torch.Generator().manual_seed(0)).tolist()
+    tokens = torch.randint(vocabulary, (6, 6), generator=torch.Generator().manual_seed(0))
+    first, second, *answers = (tokens.masked_fill(tokens == vision.token_id, 0) if vision else tokens).tolist()
     samples = [
-        Sample(Completion(prompt, answer, [0.0] * len(answer), "length", 0), 0.0)
+        Sample([Completion(prompt, answer, [0.0] * len(answer), "length", 0)], 0.0)
         for prompt, answer in zip((first, first, second, second), answers, strict=True)
     ]
-    return pack(samples, Sampling(1), loss_weight=0.0, max_tokens=64)[0].to(device)
+    if vision:  # which may have positions or a mask of their own
+        samples.append(Sample([replace(vision.blank(), token_ids=first, logprobs=[0.0] * len(first))], 0.0))
+    (microbatch,) = pack(samples, Sampling(1), loss_weight=0.0, max_tokens=1 << 20)
+    microbatch.vision = vision.arguments(microbatch.images) if vision else {}
+    return microbatch.to(device)
 
 
 def _agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

@@ -2,15 +2,12 @@
 
 import inspect
 import math
-import pkgutil
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
 from typing import Any
 
 from lightning_rollout.errors import InputError, RewardError, did_you_mean
+from lightning_rollout.lookup import find
 from lightning_rollout.records import Episode, Group
 from lightning_rollout.rewards.builtin import BY_NAME
 from lightning_rollout.rewards.model import RewardModel
@@ -23,7 +20,9 @@ RewardWeights = Sequence[float] | Mapping[str, Sequence[float]]
 class Reward:
     """A TRL function: called once for each group, with a list for every argument."""
 
-    supplied: tuple[str, ...] = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+    supplied: tuple[str, ...] = (
+        *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "environments"),
+    )
 
     def __init__(self, name: str, func: Callable[..., Any], weight: float) -> None:
         self.name, self.func, self.weight = name, func, weight
@@ -61,12 +60,11 @@ class Reward:
                 episode.extras[column] = value
 
         columns = {name: [value] * len(episodes) for name, value in group.prompt.columns.items()}
+        if "environments" in self._parameters or any(episode.environment is not None for episode in episodes):
+            columns.setdefault("environments", [episode.environment for episode in episodes])
         arguments = columns | {
             "prompts": [content] * len(episodes),
-            "completions": [
-                episode.text if isinstance(content, str) else [{"role": "assistant", "content": episode.text}]
-                for episode in episodes
-            ],
+            "completions": [_completion(episode, content) for episode in episodes],
             "completion_ids": [episode.token_ids for episode in episodes],
             "trainer_state": trainer_state,
             "log_metric": lambda name, value: group.metrics.setdefault(name, []).append(float(value)),
@@ -98,6 +96,13 @@ class Reward:
         if math.isinf(score):
             raise RewardError(f"Reward {self.name!r} returned {value!r:.200}, which is not a finite number or None.")
         return None if math.isnan(score) else score
+
+
+def _completion(episode: Episode, prompt: Any) -> Any:
+    """In the prompt's form, text or messages."""
+    if isinstance(prompt, str):
+        return episode.text
+    return episode.messages or [{"role": "assistant", "content": episode.text}]
 
 
 class VerlReward(Reward):
@@ -168,7 +173,7 @@ def _rewards(funcs: RewardFunc | Sequence[RewardFunc], weights: Sequence[float] 
         plain = func.func if isinstance(func, partial) else func
         name = next((short for short, builtin in BY_NAME.items() if builtin is plain), None)
         name = name or getattr(plain, "__name__", type(plain).__name__).strip("<>")
-        if name in rewards:
+        if name in rewards or name == "workflow":
             name = f"{name}_{len(rewards) + 1}"
         kind = VerlReward if "solution_str" in inspect.signature(func).parameters else Reward
         rewards[name] = kind(name, func, weight)
@@ -178,20 +183,11 @@ def _rewards(funcs: RewardFunc | Sequence[RewardFunc], weights: Sequence[float] 
 def _find(name: str) -> Any:
     if name in BY_NAME:
         return BY_NAME[name]
-    place, colon, function = name.rpartition(":")
-    if not colon and "/" in name and not name.endswith(".py"):
+    if ":" not in name and "/" in name and not name.endswith(".py"):
         return RewardModel(name)
-    if not colon:
+    if ":" not in name:
         raise InputError(
             f"There is no reward {name!r}. Use one of {list(BY_NAME)}, 'file.py:function', 'module:function', "
             "or a reward model's hub name or path." + did_you_mean(name, BY_NAME)
         )
-    try:
-        if not place.endswith(".py"):
-            return pkgutil.resolve_name(name)
-        spec: Any = spec_from_file_location(f"reward_file_{Path(place).stem}", Path(place).expanduser())
-        module = sys.modules[spec.name] = module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return getattr(module, function)
-    except (ImportError, AttributeError, OSError, ValueError) as error:
-        raise InputError(f"The reward {name!r} could not be loaded: {error}") from error
+    return find(name, "reward")

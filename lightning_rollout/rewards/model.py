@@ -66,7 +66,7 @@ class RewardModel:
         if templated:
             content = self._tokenizer.apply_chat_template(content, tokenize=False)
         elif not isinstance(content, str):
-            content = "\n".join(message["content"] for message in content)
+            content = "\n".join(str(message["content"]) for message in content)
         # A text with no tokens at all cannot go through a model.
         content = content or self._tokenizer.eos_token or ""
         return self._tokenizer(content, add_special_tokens=not templated, truncation=True, max_length=self._max_length)

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import warnings
 from collections.abc import Awaitable, Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 from lightning_rollout.errors import InputError, RewardError
@@ -34,9 +35,11 @@ class Scorer:
         self._never_varied &= {one.name for one in self.rewards if any(map(one.applies_to, sources))}
 
     async def score(self, group: Group, trainer_state: Any, run_blocking: RunBlocking) -> None:
+        weights = {reward.name: reward.weight for reward in self.rewards}
         for episode in group.episodes:
-            episode.scores = dict.fromkeys(reward.name for reward in self.rewards)
-        rewards = [reward for reward in self.rewards if reward.applies_to(group.prompt.source)]
+            episode.scores = dict.fromkeys(weights) | episode.scores  # a workflow may have given its own
+        group = replace(group, episodes=[episode for episode in group.episodes if episode.failure is None])
+        rewards = [reward for reward in self.rewards if group.episodes and reward.applies_to(group.prompt.source)]
         calls = [(reward, *call) for reward in rewards for call in reward.calls(group, trainer_state)]
         finished = await asyncio.gather(*(self._run(*call, group, run_blocking) for call in calls))
         # Without a score that ran out of time, the sum would be a penalty that no reward gave.
@@ -44,9 +47,7 @@ class Scorer:
             id(episode) for call, done in zip(calls, finished, strict=True) if not done for episode in call[1]
         }
         for episode in group.episodes:
-            terms = [
-                reward.weight * score for reward in self.rewards if (score := episode.scores[reward.name]) is not None
-            ]
+            terms = [weights.get(name, 1.0) * score for name, score in episode.scores.items() if score is not None]
             episode.reward = sum(terms) if terms and id(episode) not in unfinished else None
 
     def warn_if_constant(self, groups: list[Group]) -> None:
@@ -55,7 +56,7 @@ class Scorer:
             self._never_varied = {
                 name
                 for name in self._never_varied
-                if len({episode.scores[name] for episode in group.episodes} - {None}) < 2
+                if len({episode.scores.get(name) for episode in group.episodes} - {None}) < 2
             }
         self._groups_seen += len(groups)
         if self._groups_seen >= _GROUPS_BEFORE_WARNING:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -24,7 +25,7 @@ class ColocatedEngine:
         self._away = Offload(self._device)
         self._borrowed = engine.started  # whoever started it closes it
 
-    def start(self, max_model_len: int, record_routing: bool) -> None:
+    def start(self, max_model_len: int, record_routing: bool, processor: Any) -> None:
         engine, trainer = self._engine, self._trainer
         if self._borrowed:
             if record_routing and not engine.records_routing:
@@ -40,7 +41,8 @@ class ColocatedEngine:
         with self._world.together(), self._making_room():
             self._move_weights_out()
             settings = (max_model_len, self._dtype(), reserved, log_path)
-            engine.start(self._model, *settings, device=self._device, record_routing=record_routing)
+            options = {"device": self._device, "record_routing": record_routing, "processor": processor}
+            engine.start(self._model, *settings, **options)
             engine.sleep()  # a resumed run may train before it generates
 
     @contextmanager

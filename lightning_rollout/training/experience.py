@@ -12,11 +12,13 @@ from torch import Tensor
 from lightning_rollout.algorithms.aggregation import Totals
 from lightning_rollout.algorithms.credit import Trace, assign_credit, moments, whitened
 from lightning_rollout.algorithms.kl import adapted
-from lightning_rollout.data.packing import Sample, filler, pack
+from lightning_rollout.data.packing import Sample, chains, filler, pack
 from lightning_rollout.policy.logprobs import token_logprobs, token_values, uses_trees
 from lightning_rollout.records import ExperienceBatch, Group, MicroBatch, Sampling
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.strategies import world
+
+_Piece = tuple[Trace, slice]  # some of an episode's sampled tokens
 
 
 class ExperienceMaker:
@@ -24,6 +26,8 @@ class ExperienceMaker:
         self._trainer, self._policy, self._sampling = trainer, policy, sampling
         self.algorithm, self.kl_coef = policy.algorithm, policy.algorithm.beta
         self.skips_zero_advantage = bool(getattr(trainer.lightning_module, "skip_zero_advantage", False))
+        own_loss = not getattr(trainer.lightning_module, "loss_is_known", False)
+        self._whole_episodes = own_loss or self.algorithm.needs_whole_episodes
         self.in_use: list[ExperienceBatch] = []  # the minibatches of a rollout that serves several updates
 
     def make(self, parts: list[list[Group]], max_tokens: int) -> list[ExperienceBatch]:
@@ -34,7 +38,7 @@ class ExperienceMaker:
             totals = [self._totals(part) for part in flat]
         else:
             totals = [self._totals([trace for part in flat for trace in part])] * len(parts)
-        numbered: list[Trace] = []
+        numbered: list[_Piece] = []
         batches = [
             ExperienceBatch(groups, self._pack(part, total, numbered, max_tokens))
             for groups, part, total in zip(parts, flat, totals, strict=True)
@@ -47,7 +51,7 @@ class ExperienceMaker:
             self._estimate_advantages([group for part in traces for group in part])
             _take_back(microbatches, numbered)
         if self.algorithm.kl_target:
-            self._adapt_kl_coef(numbered, self.algorithm.kl_target)
+            self._adapt_kl_coef([trace for trace, piece in numbered if not piece.start], self.algorithm.kl_target)
         return batches
 
     def _traces(self, group: Group) -> list[Trace]:
@@ -59,24 +63,36 @@ class ExperienceMaker:
         tokens, sequences = map(sum, zip(*world(self._trainer).gather(own), strict=True))
         return Totals(tokens, sequences, self._sampling.max_tokens)
 
-    def _pack(self, traces: list[Trace], totals: Totals, numbered: list[Trace], max_tokens: int) -> list[MicroBatch]:
+    def _pack(self, traces: list[Trace], totals: Totals, numbered: list[_Piece], max_tokens: int) -> list[MicroBatch]:
         kept = [one for one in traces if one.trained and (one.episode.advantage or not self.skips_zero_advantage)]
         # One of each engine's stays: wrong weights make all rewards equal, and the logprob check must see them.
-        witnesses = {trace.engine: trace for trace in reversed(traces)}
+        witnesses = {trace.engine: trace for trace in reversed(traces) if trace.episode.turns}
         kept += [witnesses[engine] for engine in sorted(witnesses.keys() - {trace.engine for trace in kept})]
         samples = []
         for trace in kept:
             episode = trace.episode
             weight = self.algorithm.token_weight(episode.num_tokens, totals) if trace.trained else 0.0
-            (turn,) = episode.turns
-            samples.append(Sample(turn, episode.advantage, weight, trace.reward or 0.0, len(numbered)))
-            numbered.append(trace)
+            # Calls that share little may part, so that a long episode stays within `max_tokens`.
+            parts, start = [episode.turns] if self._whole_episodes else chains(episode.turns), 0
+            for turns in parts:
+                reward = trace.reward if trace.reward and turns is parts[-1] else 0.0
+                samples.append(Sample(turns, episode.advantage, weight, reward, len(numbered)))
+                numbered.append((trace, slice(start, start := start + sum(len(turn.token_ids) for turn in turns))))
         # Lightning divides by the accumulation steps, and every strategy by the ranks.
         scale = self._trainer.accumulate_grad_batches * self._trainer.world_size
         padded = not all(map(uses_trees, self._policy.models))
-        microbatches = pack(samples, self._sampling, scale, max_tokens, padded)
+        # Ranks must all run the same layers, those that read images too.
+        vision = self._policy.codec.vision
+        with_image = Sample([vision.blank()], 0.0, 0.0) if vision and self._trainer.world_size > 1 else None
+        microbatches = pack(samples, self._sampling, scale, max_tokens, padded, with_image)
         missing = max(1, *world(self._trainer).gather(len(microbatches))) - len(microbatches)
-        return microbatches + [filler(self._sampling) for _ in range(missing)]
+        microbatches += [filler(self._sampling, with_image) for _ in range(missing)]
+        for microbatch in microbatches:
+            assert microbatch.versions is not None
+            microbatch.staleness = self._trainer.global_step - microbatch.versions
+            if vision and microbatch.images:
+                microbatch.vision, microbatch.images = vision.arguments(microbatch.images), []
+        return microbatches
 
     def _run_models(self, microbatches: list[MicroBatch]) -> None:
         """The passes that must see the weights as they were when the engine sampled, and the reference's."""
@@ -134,7 +150,7 @@ class ExperienceMaker:
             ]
 
 
-def _hand_out(microbatches: list[MicroBatch], traces: list[Trace]) -> None:
+def _hand_out(microbatches: list[MicroBatch], pieces: list[_Piece]) -> None:
     """Gives each trace its own tokens' part of what the models computed."""
     for microbatch in microbatches:
         lengths = microbatch.sample_index.bincount().tolist()
@@ -142,16 +158,17 @@ def _hand_out(microbatches: list[MicroBatch], traces: list[Trace]) -> None:
             if (values := getattr(microbatch, field)) is not None:
                 for number, part in zip(microbatch.sample_ids.tolist(), values.split(lengths), strict=True):
                     if number >= 0:
-                        traces[number].tokens[field] = part
+                        trace, piece = pieces[number]
+                        trace.tokens.setdefault(field, part.new_zeros(trace.episode.num_tokens))[piece] = part
 
 
-def _take_back(microbatches: list[MicroBatch], traces: list[Trace]) -> None:
+def _take_back(microbatches: list[MicroBatch], pieces: list[_Piece]) -> None:
     for microbatch in microbatches:
-        zeros = torch.zeros_like(microbatch.advantages).split(microbatch.sample_index.bincount().tolist())
-        found: list[dict[str, Tensor]] = [
-            traces[number].tokens if number >= 0 else {} for number in microbatch.sample_ids.tolist()
-        ]
+        lengths = microbatch.sample_index.bincount().tolist()
         for field in ("rewards", "advantages", *(["returns"] if microbatch.values is not None else [])):
-            setattr(
-                microbatch, field, torch.cat([own.get(field, none) for own, none in zip(found, zeros, strict=True)])
-            )
+            values = torch.zeros_like(microbatch.advantages)
+            for number, part in zip(microbatch.sample_ids.tolist(), values.split(lengths), strict=True):
+                if number >= 0 and field in pieces[number][0].tokens:
+                    trace, piece = pieces[number]
+                    part.copy_(trace.tokens[field][piece])
+            setattr(microbatch, field, values)

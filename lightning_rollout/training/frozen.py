@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from lightning_rollout.chat.images import Vision
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import prepare
 from lightning_rollout.policy.loading import ModelSource, leaves_base_alone, load_tokenizer
@@ -64,7 +65,7 @@ class Reference:
             # Now, before a checkpoint is restored.
             self._source = getattr(module, "initial", None) or ModelSource(module.model).copy()
 
-    def ready(self, trainer: Trainer, offload: bool) -> None:
+    def ready(self, trainer: Trainer, offload: bool, vision: Vision | None) -> None:
         if self._source is None:
             return
         device, sharded = trainer.strategy.root_device, shards_weights(trainer)
@@ -75,7 +76,7 @@ class Reference:
         else:
             self._model.to(device)
         prepare.check_head(self._model, device)
-        if reason := prepare.enable_trees(self._model, device):
+        if reason := prepare.enable_trees(self._model, device, vision):
             warnings.warn(f"The reference runs on padded rows, without sharing prefixes: {reason}.", stacklevel=1)
         self._frozen = Frozen(self._model, device, offload)
 

@@ -3,6 +3,8 @@
 Both have a length, because Lightning reads one batch ahead from a loader without, and that batch would be stale.
 """
 
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,26 +12,30 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from lightning.pytorch import Trainer
+from typing_extensions import override
 
 from lightning_rollout.data.order import PromptOrder
 from lightning_rollout.errors import InputError
 from lightning_rollout.records import ExperienceBatch, Group, Prompt
 from lightning_rollout.training.balancing import balance
 from lightning_rollout.training.experience import ExperienceMaker
+from lightning_rollout.training.generation import Turn
 from lightning_rollout.training.reporter import evaluation_stage
+from lightning_rollout.training.serving import Serving
 from lightning_rollout.training.strategies import uses_deepspeed, world
 
-# All ranks give the same prompts, by their places. Each gets the groups of those that fell to its engine.
-Collect = Callable[[dict[int, Prompt]], dict[int, Group]]
+# All ranks' prompts, this rank's groups by their places among those, and how many prompts each batch has.
+Gathered = tuple[list[Prompt], dict[int, Group], list[int]]
 
 
 @dataclass
 class Rollouts:
     """The callback's side of the link to the DataModule."""
 
-    awake: Callable[[], AbstractContextManager[Collect]]
+    awake: Callable[[], AbstractContextManager[Turn]]
     maker: ExperienceMaker
     seed: int
+    serving: Serving | None
 
 
 @dataclass
@@ -47,17 +53,17 @@ class EvaluationLoader:
         trainer, size = self.trainer, self.prompts_per_step
         stage = "sanity_val" if trainer.sanity_checking else evaluation_stage(trainer)
         count = int(getattr(trainer, f"num_{stage}_batches")[0])
-        with self.rollouts.awake() as collect:
-            groups = collect(dict(enumerate(self.prompts[: count * size])))
+        with self.rollouts.awake() as turn:
+            groups = turn.collect(dict(enumerate(self.prompts[: count * size])))
         for first in range(0, count * size, size):
             yield ExperienceBatch([groups[place] for place in range(first, first + size) if place in groups])
 
 
 @dataclass
-class TrainingLoader:
+class TrainingLoader(ABC):
     trainer: Trainer
     rollouts: Rollouts
-    order: PromptOrder
+    prompts_per_epoch: int
     prompts_per_step: int
     max_tokens_per_microbatch: int
 
@@ -85,27 +91,48 @@ class TrainingLoader:
 
     def _batches_of_prompts(self) -> int:
         """Under DeepSpeed, Lightning makes no update at an epoch's end, so empty batches complete the last one."""
-        count = -(-len(self.order) // self.prompts_per_step)
+        count = -(-self.prompts_per_epoch // self.prompts_per_step)
         return count + (-count % self.trainer.accumulate_grad_batches if uses_deepspeed(self.trainer) else 0)
 
     def _rollout(self, first: int, count: int) -> list[ExperienceBatch]:
         """`first` counts batches of prompts since the run began. Returns those batches, or their minibatches."""
         maker = self.rollouts.maker
-        places = (divmod(number, self._batches_of_prompts()) for number in range(first, first + count))
-        batches = [self.order.batch(*place, self.prompts_per_step, self.rollouts.seed) for place in places]
-        prompts = [prompt for batch in batches for prompt in batch]
-        with self.rollouts.awake() as collect:
-            groups = collect(dict(enumerate(prompts)))
-            self._resample(prompts, groups, collect, first)
+        with self.rollouts.awake() as turn:
+            prompts, groups, sizes = self._gather(turn, first, count)
         if (minibatches := maker.algorithm.num_minibatches) > 1:
             parts = [range(offset, len(prompts), minibatches) for offset in range(minibatches)]
         else:
-            parts = [range(*ends) for ends in pairwise(accumulate(map(len, batches), initial=0))]
+            parts = [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         own = ({place: groups[place] for place in part if place in groups} for part in parts)
         balanced = [balance(world(self.trainer), prompts, part, maker.skips_zero_advantage) for part in own]
         return maker.make(balanced, self.max_tokens_per_microbatch)
 
-    def _resample(self, prompts: list[Prompt], groups: dict[int, Group], collect: Collect, number: int) -> None:
+    @abstractmethod
+    def _gather(self, turn: Turn, first: int, count: int) -> Gathered:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        """Marks the loader as resumable. Its place is the Trainer's count of batches, which checkpoints hold."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        pass
+
+
+@dataclass
+class PromptLoader(TrainingLoader):
+    order: PromptOrder
+
+    @override
+    def _gather(self, turn: Turn, first: int, count: int) -> Gathered:
+        places = (divmod(number, self._batches_of_prompts()) for number in range(first, first + count))
+        batches = [self.order.batch(*place, self.prompts_per_step, self.rollouts.seed) for place in places]
+        prompts = [prompt for batch in batches for prompt in batch]
+        groups = turn.collect(dict(enumerate(prompts)))
+        self._resample(prompts, groups, turn, first)
+        return prompts, groups, list(map(len, batches))
+
+    def _resample(self, prompts: list[Prompt], groups: dict[int, Group], turn: Turn, number: int) -> None:
         """Dynamic sampling: a prompt whose rewards are all equal gives its place to another, up to a limit."""
         taken = {(prompt.source, prompt.index) for prompt in prompts}
         for attempt in range(1, self.rollouts.maker.algorithm.max_resamples + 1):
@@ -119,11 +146,17 @@ class TrainingLoader:
                 taken.add((prompts[place].source, prompts[place].index))
             for place in own:
                 del groups[place]
-            groups |= collect({place: prompts[place] for place in places})
+            groups |= turn.collect({place: prompts[place] for place in places})
 
-    def state_dict(self) -> dict[str, Any]:
-        """Marks the loader as resumable. Its place is the Trainer's count of batches, which checkpoints hold."""
-        return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+class FeedbackLoader(TrainingLoader):
+    """Its groups are those that outside agents commit."""
+
+    @override
+    def _gather(self, turn: Turn, first: int, count: int) -> Gathered:
+        assert self.rollouts.serving is not None
+        began = time.perf_counter()
+        turn.groups = self.rollouts.serving.take(count * self.prompts_per_step)
+        turn.seconds.update({"generate": time.perf_counter() - began})
+        prompts = world(self.trainer).gather([group.prompt for group in turn.groups])[0]
+        return prompts, dict(enumerate(turn.groups)), [self.prompts_per_step] * count

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from lightning_rollout.errors import LogprobGapError
 from lightning_rollout.records import NO_ENGINE, MicroBatch
@@ -21,10 +22,10 @@ def check_logprobs(trainer: Trainer, microbatches: Iterable[MicroBatch], limit: 
     engines = [_combined(parts) for parts in by_engine.values()]
     for totals in engines:
         # A mean over few tokens is noisy, so the limit is wider there: twice as wide for 16 tokens.
-        if limit is not None and not totals["gap"] <= limit * (totals["compared"] + 4 * totals["compared"] ** 0.5):
+        if limit is not None and not totals["fresh_gap"] <= limit * (totals["fresh"] + 4 * totals["fresh"] ** 0.5):
             raise LogprobGapError(
                 f"After {trainer.global_step} steps, the engine's logprobs are a mean of "
-                f"{totals['gap'] / totals['compared']:.3f} from the trainer's over {totals['compared']:.0f} tokens. "
+                f"{totals['fresh_gap'] / totals['fresh']:.3f} from the trainer's over {totals['fresh']:.0f} tokens. "
                 f"Rounding explains about 0.05, and `max_logprob_gap` is {limit}. The engine does not hold the "
                 "trainer's weights, or runs the model differently. The optimizer has not stepped on this batch."
             )
@@ -50,7 +51,7 @@ def _combined(parts: list[dict[str, float]]) -> dict[str, float]:
 def _totals_by_engine(microbatches: Iterable[MicroBatch]) -> dict[int, dict[str, float]]:
     # After a rollout's first update, only the old logprobs are those of the weights that sampled.
     columns = [
-        torch.stack([one.engine_index, ours, one.sampling_logprobs, one.entropy.detach()])
+        torch.stack([one.engine_index, ours, one.sampling_logprobs, one.entropy.detach(), _is_fresh(one)])
         for one in microbatches
         if one.entropy is not None
         and (ours := one.logprobs if one.old_logprobs is None else one.old_logprobs) is not None
@@ -62,9 +63,17 @@ def _totals_by_engine(microbatches: Iterable[MicroBatch]) -> dict[int, dict[str,
     return {engine: _totals(*table[1:, table[0] == engine]) for engine in sorted(engines)}
 
 
-def _totals(logprobs: torch.Tensor, sampled: torch.Tensor, entropy: torch.Tensor) -> dict[str, float]:
+def _is_fresh(microbatch: MicroBatch) -> Tensor:
+    return torch.ones_like(microbatch.advantages) if microbatch.staleness is None else microbatch.staleness == 0
+
+
+def _totals(logprobs: Tensor, sampled: Tensor, entropy: Tensor, fresh: Tensor) -> dict[str, float]:
+    """Tokens from earlier weights are in the metrics, and only the fresh ones must agree."""
     difference = (logprobs - sampled)[sampled.isfinite()]
+    of_fresh = difference[fresh[sampled.isfinite()] > 0]
     return {
+        "fresh": float(len(of_fresh)),
+        "fresh_gap": of_fresh.abs().sum().item(),
         "tokens": float(len(logprobs)),
         "compared": float(len(difference)),
         "entropy": entropy.sum().item(),

@@ -70,7 +70,7 @@ def _observe(groups: Iterable[Group], pass_reward: float | None) -> Observations
                     seen[name].append(score)
             seen["frac_unscored"].append(episode.reward is None)
             seen["completions/mean_length"].append(episode.num_tokens)
-            seen["completions/clipped_ratio"].append(episode.turns[-1].finish_reason == "length")
+            seen["completions/clipped_ratio"].append(episode.finish_reason == "length")
         rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
         if pass_reward is None:
             seen["frac_reward_zero_std"].append(not group.varies)

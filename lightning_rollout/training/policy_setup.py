@@ -13,7 +13,7 @@ from lightning_rollout.errors import InputError
 from lightning_rollout.memory import cache_host_allocations
 from lightning_rollout.policy import prepare
 from lightning_rollout.policy.fusion import fuse
-from lightning_rollout.policy.loading import load_tokenizer
+from lightning_rollout.policy.loading import has_vision, load_tokenizer
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.training.frozen import Reference
 from lightning_rollout.training.strategies import shards_weights, uses_deepspeed
@@ -37,8 +37,11 @@ class Policy:
         if replay_routing and not expert_layers(model):
             raise InputError(f"`replay_routing` is for a mixture of experts, and {type(base).__name__} is none.")
         tokenizer = getattr(module, "tokenizer", None)
-        tokenizer = load_tokenizer(base.name_or_path) if tokenizer is None else tokenizer
+        tokenizer = (
+            load_tokenizer(base.name_or_path, vision=has_vision(base.config)) if tokenizer is None else tokenizer
+        )
         self.codec = Codec(tokenizer, base)
+        tokenizer = self.codec.tokenizer
         algorithm = self.algorithm = settings_of(make_algorithm(getattr(module, "algorithm", "grpo")))
         if algorithm.updates_per_rollout > 1 and trainer.accumulate_grad_batches > 1:
             raise InputError(
@@ -76,13 +79,13 @@ class Policy:
         prepare.restore_buffers(self._buffers)
         prepare.check_head(self.model, device)
         for model in self.models:
-            if reason := prepare.enable_trees(model, device):
+            if reason := prepare.enable_trees(model, device, self.codec.vision):
                 warnings.warn(
                     f"{type(unwrap(model)).__name__} trains on padded rows, without sharing prefixes: {reason}.",
                     stacklevel=1,
                 )
         if self.reference:
-            self.reference.ready(trainer, offload)
+            self.reference.ready(trainer, offload, self.codec.vision)
         if self._replay_routing:
             prepare.enable_routing_replay(self.model, device)
         if getattr(self._module, "compile_layers", False):

@@ -5,10 +5,11 @@ import time
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_rollout.records import ExperienceBatch, Group, MicroBatch
+from lightning_rollout.records import NO_ENGINE, ExperienceBatch, Group, MicroBatch
 from lightning_rollout.training.display import log_completions
 from lightning_rollout.training.logprob_check import check_logprobs
 from lightning_rollout.training.metrics import metrics_by_set, token_metrics
+from lightning_rollout.training.strategies import world
 
 _ON_PROGRESS_BAR = ("reward", "val/reward")
 
@@ -56,8 +57,9 @@ class Reporter:
         if trainer.global_step == self._step_before or self._training_began is None:  # still accumulating
             return
         metrics = self._rollout | self._step | token_metrics(trainer, self._unchecked)
-        if "weights/version" in metrics:
-            metrics["weights/staleness"] = self._step_before - metrics["weights/version"]
+        real = [one.versions[one.engine_index != NO_ENGINE] for one in self._unchecked if one.versions is not None]
+        oldest = min((int(versions.min()) for versions in real if len(versions)), default=self._step_before)
+        metrics["weights/staleness"] = float(self._step_before - min(world(trainer).gather(oldest)))
         if trainer.strategy.root_device.type == "cuda":
             torch.cuda.synchronize()
         now = time.perf_counter()

@@ -98,7 +98,7 @@ def check_routing(device):
     model, gaps = tiny.make_model("qwen3_moe", **WIDER, num_experts=16).to(device), []
     prepare.enable_routing_replay(model, device)
     for _, completions in cycles(model, record_routing=True):
-        (batch,) = pack([Sample(one, 0.0) for one in completions], Sampling(48), 1.0, 4096)
+        (batch,) = pack([Sample([one], 0.0) for one in completions], Sampling(48), 1.0, 4096)
         batch = batch.to(device)
         replayed = (token_logprobs(model, batch) - batch.sampling_logprobs).abs().mean().item()
         batch.routed_experts = None

@@ -1,0 +1,35 @@
+"""Finds the function that a name in a config stands for."""
+
+import pkgutil
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Any
+
+from lightning_rollout.errors import InputError
+
+
+def find(name: Any, kind: str) -> Any:
+    """`name` is "file.py:function" or "module:function". Anything but text is returned as it is."""
+    if not isinstance(name, str):
+        return name
+    place, _, function = name.rpartition(":")
+    try:
+        return (
+            getattr(_load(Path(place).expanduser()), function) if place.endswith(".py") else pkgutil.resolve_name(name)
+        )
+    except (ImportError, AttributeError, OSError, ValueError) as error:
+        raise InputError(f"The {kind} {name!r} could not be loaded: {error}") from error
+
+
+def _load(file: Path) -> Any:
+    """Once, so that tools and rewards from one file share its state."""
+    name = f"user_file_{file.stem}"
+    identity = (file.resolve(), file.read_bytes())
+    if getattr(sys.modules.get(name), "__loaded_from__", None) != identity:
+        spec: Any = spec_from_file_location(name, file)
+        module: Any = module_from_spec(spec)
+        sys.modules[name] = module
+        spec.loader.exec_module(module)
+        module.__loaded_from__ = identity
+    return sys.modules[name]

@@ -1,0 +1,144 @@
+"""Training on what outside agents commit: the endpoint's life in a run, and its place in the store."""
+
+import json
+import os
+import secrets
+import warnings
+from contextlib import ExitStack
+from functools import partial
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
+
+from lightning_rollout.collector import set_advantages
+from lightning_rollout.errors import EngineError, InputError
+from lightning_rollout.proxy.endpoint import Endpoint
+from lightning_rollout.records import Group, Prompt, Request, Sampling
+from lightning_rollout.training.generation import Generation
+from lightning_rollout.training.relay import Relay, relay_until, serve_first_rank
+from lightning_rollout.training.strategies import world
+from lightning_rollout.workflows.speaker import Speaker
+
+_ROUTING_TOKENS = 256  # calls that begin alike go to one engine
+
+
+class Serving:
+    """Every rank has one, and the first one's listens."""
+
+    def __init__(self, trainer: Trainer, endpoint: Endpoint, generation: Generation, sampling: Sampling) -> None:
+        from lightning_rollout.proxy.server import Server
+
+        if not generation.policy.algorithm.importance_sampling_mode:
+            raise InputError(
+                "Outside agents' calls may be from earlier weights, which needs `importance_sampling_mode`."
+            )
+        self._trainer, self._endpoint, self._generation, self._sampling = trainer, endpoint, generation, sampling
+        self._folder = Path(trainer.log_dir or trainer.default_root_dir).absolute()
+        self._server = Server(endpoint) if trainer.is_global_zero else None
+        self._recorder: Any = None
+        self._store_id: str | None = None
+        self._trained = self._taken = 0  # the last group before, and in, the latest rollout
+        self._taken_at_step = -1
+
+    def take(self, count: int) -> list[Group]:
+        """All ranks call it while their engines are awake, and the first gets the groups."""
+        generation, ranks = self._generation, world(self._trainer)
+        loop, pool, stored = generation.loop, generation.pool, []
+        with ranks.together():
+            if self._server and not self._recorder:
+                self._start()
+        with ranks.together():
+            if not self._server:
+                serve_first_rank(ranks, loop, pool)
+            else:
+                done = loop.submit(self._wait_for(count))
+                if ranks.size > 1:
+                    relay_until(done, ranks, self._relays)
+                stored = done.result()
+        self._trained, self._taken_at_step = self._taken, self._trainer.global_step
+        self._store_id, self._taken = ranks.gather((self._store_id, stored[-1].number if stored else 0))[0]
+        groups = []
+        for number, task, episodes in stored:
+            groups.append(Group(Prompt(number - 1, task, {}, episodes[0].turns[0].prompt_ids), episodes))
+            set_advantages(groups[-1], generation.policy.algorithm, self._sampling.max_tokens)
+        if generation.policy.algorithm.compares_samples and any(len(group.episodes) == 1 for group in groups):
+            warnings.warn("A task was committed with one episode, which has nothing to be compared with.", stacklevel=1)
+        return groups
+
+    def close(self) -> None:
+        if self._recorder:
+            self._generation.loop.run(self._stop())
+        if self._server:
+            self._server.close()
+        self._recorder = self._endpoint.url = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Groups count as trained once the optimizer has stepped on them."""
+        trained = self._taken if self._trainer.global_step > self._taken_at_step else self._trained
+        return {"store": self._store_id, "trained": trained, "folder": str(self._folder)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._store_id, self._taken = state["store"], state["trained"]
+        if Path(state["folder"]).is_dir():
+            self._folder = Path(state["folder"])
+
+    def _start(self) -> None:
+        from lightning_rollout.proxy.recorder import Recorder
+        from lightning_rollout.proxy.store import Store
+
+        endpoint, generation, server = self._endpoint, self._generation, self._server
+        assert server is not None
+        codec, pool = generation.policy.codec, generation.pool
+        url = endpoint.store or os.environ.get("ROLLOUT_STORE") or f"sqlite:///{self._private('experiences.sqlite')}"
+        vocabulary = blake2b(json.dumps(sorted(codec.tokenizer.get_vocab().items())).encode(), digest_size=16)
+        with ExitStack() as on_error:
+            on_error.callback((store := Store(url, vocabulary.hexdigest())).close)
+            if self._store_id not in (None, store.id):
+                raise InputError("The checkpoint is from a run with another store. Set the endpoint's `store` to that.")
+            on_error.pop_all()
+        self._store_id, (key, source) = store.id, self._key()
+        self._relays = {rank: Relay() for rank in generation.other_engines}
+
+        def sample(request: Request, watch: Any) -> Any:
+            return pool.generate(request, watch, route=hash(tuple(request.prompt_ids[:_ROUTING_TOKENS])))
+
+        speaker = Speaker(generation.player.dialogue, sample, self._sampling, generation.player.context_length)
+        self._recorder = Recorder(speaker, pool, store, key, self._taken, endpoint.retention_days * 86400)
+        generation.loop.call(partial(pool.add, self._relays))
+        generation.loop.call(partial(server.start, self._recorder.app(), self._recorder.caller_for))
+        endpoint.url = f"{server.url}/v1"
+        rank_zero_info(f"Agents can call {endpoint.url}, with the key in {source}")
+
+    async def _wait_for(self, count: int) -> Any:
+        pool = self._generation.pool
+        for relay in self._relays.values():
+            relay.version = self._trainer.global_step
+        await pool.resume(self._relays)
+        groups = await self._recorder.take(count)
+        await pool.pause(self._relays)
+        return groups
+
+    async def _stop(self) -> None:
+        assert self._server is not None
+        self._generation.pool.fail(EngineError("The run has ended."))
+        await self._server.stop()
+        await self._recorder.close()
+
+    def _key(self) -> tuple[str, str]:
+        """And where to find it."""
+        if self._endpoint.api_key:
+            return self._endpoint.api_key.strip(), "`api_key`"
+        if key := os.environ.get("ROLLOUT_API_KEY", "").strip():
+            return key, "ROLLOUT_API_KEY"
+        file = self._private("api_key")
+        if not file.read_text().strip():
+            file.write_text(secrets.token_urlsafe(32))
+        return file.read_text().strip(), str(file)
+
+    def _private(self, name: str) -> Path:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (file := self._folder / name).touch(0o600)
+        return file

@@ -1,0 +1,129 @@
+"""Plays an episode, by a workflow or as a single turn, and keeps count of those that fail."""
+
+import inspect
+import traceback
+import warnings
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lightning_rollout.chat.codec import ChatFormat, Codec, naming_row
+from lightning_rollout.chat.dialogue import Dialogue, Histories
+from lightning_rollout.data.sources import Table
+from lightning_rollout.errors import InputError, WorkflowError
+from lightning_rollout.lookup import find
+from lightning_rollout.records import Episode, Group, Prompt, Request, Sampling, derive_seed
+from lightning_rollout.workflows.generate import Generate, Limits, finite_reward
+from lightning_rollout.workflows.speaker import Sample, Speaker
+from lightning_rollout.workflows.tools import EnvironmentFactory, Tool, ToolUse
+
+Workflow = Callable[[dict[str, Any], Generate], Awaitable[float | None]]
+WORKFLOW_SCORE = "workflow"
+_USUAL_CONTEXT = 8192
+_FAILURES_TO_STOP = 8
+
+
+class Player:
+    def __init__(
+        self,
+        workflow: Workflow | str | None,
+        tools: Sequence[Tool | str] | None,
+        environment_factory: EnvironmentFactory | str | None,
+        limits: Limits,
+    ) -> None:
+        self.limits, self.workflow, self._tool_use = limits, find(workflow, "workflow"), None
+        if tools or environment_factory:
+            if workflow is not None:
+                raise InputError("A `workflow` replaces `tools` and `environment_factory`. It can pass its own tools.")
+            listed = [tools] if isinstance(tools, str) or callable(tools) else tools or ()
+            found = [find(tool, "tool") for tool in listed]
+            self.workflow = self._tool_use = ToolUse(found, find(environment_factory, "environment"))
+        elif workflow is not None:
+            call = self.workflow if inspect.isroutine(self.workflow) else type(self.workflow).__call__
+            if not (inspect.iscoroutinefunction(self.workflow) or inspect.iscoroutinefunction(call)):
+                raise InputError(f"`workflow` must be an async function of a row and `generate`, not {workflow!r}.")
+        self.gives_rewards = self._tool_use.gives_rewards if self._tool_use else workflow is not None
+        self._has_finished = False
+
+    def prepare(self, codec: Codec, form: ChatFormat) -> int:
+        """Returns how many tokens the tools add to a prompt."""
+        if self.workflow and form.chat is None and codec.has_template:
+            form = replace(form, chat=True)
+        self.dialogue, chat = Dialogue(codec, form), [{"role": "user", "content": "."}]
+        schemas = [[], *self._tool_use.schemas] if self._tool_use else []
+        lengths = [len(self.dialogue.open(chat, tools, Histories()).token_ids) for tools in schemas] or [0]
+        return max(lengths) - lengths[0]
+
+    def check(self, table: Table) -> None:
+        if table.prompt_key is None and self.workflow is None:
+            raise InputError("`prompt_key` can be None only with a `workflow` or an `environment_factory`.")
+        for index, row in table.rows.items():
+            if self._tool_use:
+                with naming_row(table.name, index):
+                    self._tool_use.check(row)
+
+    def choose_context(self, limit: float, longest_prompt: int, completion: int) -> int:
+        """For a run that has more than single turns."""
+        usual = max(_USUAL_CONTEXT, longest_prompt + 4 * completion)
+        self.context_length = int(min(limit, self.limits.max_context_length or usual))
+        return self.context_length
+
+    async def play(
+        self, group: Group, sample: Sample, sampling: Sampling, seed_key: tuple[object, ...], task_seed: int
+    ) -> Episode:
+        prompt = group.prompt
+        if self.workflow is None:
+            request = Request(prompt.token_ids, sampling, derive_seed(*seed_key, 0), prompt.images)
+            completion = await sample(request, None)
+            return Episode([completion], self.dialogue.codec.decode(completion))
+        speaker = Speaker(self.dialogue, sample, sampling, self.context_length)
+        generate = Generate(speaker, self._opening(prompt), task_seed, derive_seed(*seed_key), self.limits)
+        episode, reward = generate.episode, None
+        try:
+            async with generate.deadline:
+                returned = await self.workflow(dict(prompt.columns), generate)
+            reward = None if returned is None else finite_reward(returned)
+        except Exception as error:
+            if generate.deadline.expired():
+                episode.failure = f"It ran longer than `episode_timeout`, {self.limits.episode_timeout} s."
+            elif not episode.cut_short:  # or else this is how the workflow took the limit
+                episode.failure = "".join(traceback.format_exception(error))
+        if generate.engine_failure:
+            raise generate.engine_failure
+        if episode.step_rewards:
+            reward = (reward or 0.0) + sum(episode.step_rewards.values())
+        if self.gives_rewards:
+            episode.scores[WORKFLOW_SCORE] = None if episode.failure else reward
+        counts = {"episodes/mean_turns": len(episode.turns), "episodes/failed_ratio": episode.failure is not None}
+        for name, value in (generate.metrics | counts).items():
+            group.metrics.setdefault(name, []).append(float(value))
+        return replace(episode, turns=list(episode.turns))  # a call that is still running must not add to it
+
+    def release(self, group: Group) -> None:
+        """Once the rewards have seen its environments."""
+        for episode in group.episodes:
+            if self._tool_use and episode.environment is not None:
+                self._tool_use.release(episode.environment)
+            episode.environment = None
+
+    def review(self, groups: list[Group], must_score: bool) -> None:
+        """Stops the run if most episodes failed, or if `must_score` and the workflow scores none."""
+        episodes = [episode for group in groups for episode in group.episodes]
+        failed = [(group.prompt, one.failure) for group in groups for one in group.episodes if one.failure]
+        self._has_finished |= len(failed) < len(episodes)
+        if failed:
+            message = f"One on row {failed[0][0].index + 1} ended like this:\n{failed[0][1]}"
+            if 2 * len(failed) > len(episodes) and (len(failed) >= _FAILURES_TO_STOP or not self._has_finished):
+                raise WorkflowError(f"{len(failed)} of {len(episodes)} episodes failed. {message}")
+            warnings.warn(f"{len(failed)} episodes failed, and are not trained on. {message}", stacklevel=1)
+        finished = [episode for episode in episodes if not episode.failure and not episode.cut_short]
+        if must_score and finished and all(episode.reward is None for episode in episodes):
+            raise WorkflowError("The workflow returned no reward, and there are no `reward_funcs`.")
+
+    async def close(self) -> None:
+        if close := getattr(self.workflow, "aclose", None):
+            await close()
+
+    def _opening(self, prompt: Prompt) -> list[dict[str, Any]]:
+        form, images = self.dialogue.form, self.dialogue.codec.images_in(prompt.columns)
+        return replace(form, chat=True).messages(prompt.content, images if prompt.content else ()) or []

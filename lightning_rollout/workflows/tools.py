@@ -1,0 +1,133 @@
+"""The workflow in which the model calls tools until it answers."""
+
+import asyncio
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lightning_rollout.chat.tool_format import Schema
+from lightning_rollout.errors import EpisodeOver, InputError
+from lightning_rollout.records import Messages
+from lightning_rollout.workflows.calling import call, call_alone, describe
+from lightning_rollout.workflows.generate import Generate
+
+Tool = Callable[..., Any]
+EnvironmentFactory = Callable[[], Any] | Mapping[str, Callable[[], Any]]
+
+
+class ToolUse:
+    """An environment is TRL's kind: its public methods are tools, beside `reset` and `get_reward`."""
+
+    def __init__(self, tools: Sequence[Tool], environment_factory: EnvironmentFactory | None) -> None:
+        self._tools, self._by_row = list(tools), isinstance(environment_factory, Mapping)
+        factories: Any = environment_factory if self._by_row else {None: environment_factory}
+        self._factories = {name: factory for name, factory in factories.items() if factory is not None}
+        self._idle: dict[str | None, list[Any]] = defaultdict(list)
+        self._reusable: dict[int, str | None] = {}
+        self.gives_rewards = False
+        self.schemas: list[list[Schema]] = [self._schemas(None)]  # of each set of tools that an episode may get
+        for name, factory in self._factories.items():
+            if not callable(getattr(environment := factory(), "reset", None)):
+                raise InputError(f"The environment {type(environment).__name__} needs a `reset` method.")
+            self._idle[name].append(environment)
+            self.schemas.append(self._schemas(environment))
+            self.gives_rewards |= hasattr(environment, "get_reward")
+
+    def check(self, row: dict[str, Any]) -> None:
+        if self._by_row and row.get("environment") not in self._factories:
+            raise InputError(f"'environment' must be one of {list(self._factories)}, not {row.get('environment')!r}.")
+
+    def release(self, environment: Any) -> None:
+        """For a later episode, since one may be costly to make."""
+        if id(environment) in self._reusable:
+            self._idle[self._reusable.pop(id(environment))].append(environment)
+
+    async def __call__(self, row: dict[str, Any], generate: Generate) -> float | None:
+        messages, environment = list(generate.opening), None
+        if self._factories:
+            name = row["environment"] if self._by_row else None
+            environment = self._idle[name].pop() if self._idle[name] else await call(self._factories[name])
+            columns = {column: value for column, value in row.items() if not (self._by_row and column == "environment")}
+            messages = _observing(messages, await call_alone(environment.reset, **columns))
+        tools = self._named(environment)
+        timed_out = await _converse(messages, tools, generate)
+        if environment is None:
+            return None
+        reward = await call(environment.get_reward) if hasattr(environment, "get_reward") else None
+        generate.episode.environment = environment
+        if not timed_out:  # or a call may still be running on it
+            self._reusable[id(environment)] = name
+        return reward
+
+    def _named(self, environment: Any) -> dict[str, Tool]:
+        methods = [
+            getattr(environment, name)
+            for name, _ in inspect.getmembers(type(environment), inspect.isfunction)
+            if not name.startswith("_") and name not in ("reset", "get_reward")
+        ]
+        named = {describe(tool)["function"]["name"]: tool for tool in self._tools + methods}
+        if len(named) < len(self._tools) + len(methods):
+            raise InputError(f"Two tools have the same name, among {list(named)}.")
+        return named
+
+    def _schemas(self, environment: Any) -> list[Schema]:
+        return [describe(tool) for tool in self._named(environment).values()]
+
+
+async def _converse(messages: Messages, tools: dict[str, Tool], generate: Generate) -> bool:
+    """Returns whether a tool ran out of time."""
+    failures: list[Exception | None] = []
+    try:
+        while True:
+            messages.append(reply := await generate(messages, list(tools.values())))
+            if not (reply.malformed or reply.get("tool_calls")):
+                break
+            if not generate.turns_left:
+                generate.episode.cut_short = True
+                break
+            if reply.malformed:
+                failures.append(ValueError(reply.malformed))
+                messages.append({"role": "user", "content": f"The tool call could not be read: {reply.malformed}"})
+            # In order, since one call may depend on what the one before did.
+            for request in reply.get("tool_calls", ()):
+                content, failure = await _run(request["function"], tools, generate.limits.tool_timeout)
+                failures.append(failure)
+                name = request["function"]["name"]
+                messages.append({"role": "tool", "name": name, "tool_call_id": request["id"], "content": content})
+    except EpisodeOver:
+        pass
+    generate.metrics["tools/call_frequency"] = len(failures)
+    if failures:
+        generate.metrics["tools/failure_frequency"] = sum(map(bool, failures)) / len(failures)
+    return any(isinstance(failure, TimeoutError) for failure in failures)
+
+
+async def _run(request: dict[str, Any], tools: dict[str, Tool], seconds: float | None) -> tuple[Any, Exception | None]:
+    limit = asyncio.timeout(seconds)
+    try:
+        if request["name"] not in tools:
+            raise NameError(f"There is no tool {request['name']!r}, only {list(tools)}.")
+        async with limit:
+            result = await call(tools[request["name"]], **request["arguments"])
+    except Exception as error:
+        detail = f"The tool did not answer within {seconds} seconds." if limit.expired() else error
+        return f"{type(error).__name__}: {detail}", error
+    return result if _is_parts(result) else str(result), None
+
+
+def _is_parts(value: Any) -> bool:
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in value] if isinstance(value, list) else []
+    return "image" in kinds and set(kinds) <= {"text", "image"}
+
+
+def _observing(messages: Messages, observation: Any) -> Messages:
+    """What `reset` returned goes at the end of the prompt."""
+    if observation is None:
+        return messages
+    if not messages or messages[-1]["role"] == "system":
+        return [*messages, {"role": "user", "content": observation}]
+    contents = [messages[-1]["content"], observation]
+    if not all(isinstance(content, str) for content in contents):
+        contents = [[{"type": "text", "text": one}] if isinstance(one, str) else one for one in contents]
+    return [*messages[:-1], messages[-1] | {"content": contents[0] + contents[1]}]
