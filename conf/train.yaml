@@ -6,6 +6,7 @@ defaults:
   - engine: auto
   - algorithm: grpo
   - reward: exact_match
+  - workflow: single_turn
   - trainer: default
   - logger: csv
   - callbacks: default

@@ -156,6 +156,9 @@ def test_every_config_builds(option, model_folder, classifier_folder, monkeypatc
         overrides = [option, f"model.name={model_folder}", "data.train=rows.json"]
         required = {
             "algorithm=distill": f"algorithm.teacher={model_folder}",
+            "workflow=tools": "rollout.tools=[tests.agents:add]",
+            "workflow=environment": "rollout.workflow.make=tests.test_workflows:LowWords",
+            "workflow=agent": "rollout.workflow.run=tests.test_endpoint:with_the_openai_client",
             "reward=model": f"rollout.reward_funcs.name={classifier_folder}",
         }
         overrides += [required[option]] if option in required else []

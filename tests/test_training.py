@@ -278,7 +278,7 @@ def test_a_checkpoint_from_within_an_update_redoes_its_batches(transformers_engi
     torch.testing.assert_close(resumed.module.state_dict(), whole.module.state_dict(), atol=0, rtol=0)
 
 
-def test_checkpoint_format_2_is_written_format_1_resumes_and_a_later_one_is_refused(transformers_engine):
+def test_checkpoint_format_3_is_written_earlier_ones_resume_and_a_later_one_is_refused(transformers_engine):
     def resume_with(state):
         checkpoint["callbacks"]["RolloutCallback"] = state
         torch.save(checkpoint, "a.ckpt")
@@ -286,11 +286,13 @@ def test_checkpoint_format_2_is_written_format_1_resumes_and_a_later_one_is_refu
 
     fit(transformers_engine, rollout={"seed": 7}, max_steps=1).trainer.save_checkpoint("a.ckpt")
     checkpoint, format_1 = torch.load("a.ckpt", weights_only=True), {"format": 1, "seed": 7, "initial_validation": {}}
-    assert checkpoint["callbacks"]["RolloutCallback"] == format_1 | {"format": 2, "kl_coef": None, "unfinished": []}
+    format_2 = format_1 | {"format": 2, "kl_coef": None, "unfinished": []}
+    assert checkpoint["callbacks"]["RolloutCallback"] == format_2 | {"format": 3, "endpoint": None}
     unbroken = fit(transformers_engine, rollout={"seed": 7}).module.state_dict()
-    torch.testing.assert_close(resume_with(format_1), unbroken, atol=0, rtol=0)
-    with pytest.raises(InputError, match="format 3"):
-        resume_with(format_1 | {"format": 3})
+    for earlier in (format_1, format_2):
+        torch.testing.assert_close(resume_with(earlier), unbroken, atol=0, rtol=0)
+    with pytest.raises(InputError, match="format 4"):
+        resume_with(format_1 | {"format": 4})
 
 
 def test_fast_dev_run(transformers_engine):

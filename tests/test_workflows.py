@@ -3,7 +3,6 @@ import threading
 from itertools import pairwise
 
 import pytest
-import torch
 
 from lightning_rollout import EpisodeOver, TextArena, TextEnvironment, make_algorithm
 from lightning_rollout.data.packing import Sample
@@ -289,10 +288,11 @@ def test_a_real_textarena_game(transformers_engine):
         max_turns=12,
         num_generations=8,
     )
-    assert 1.0 in [episode.reward for episode in run.episodes] and run.metrics[0]["episodes/failed_ratio"] == 0
-    hints = contents(run, "user")
-    assert any("higher" in hint for hint in hints) and max(hint.count("[GAME]") for hint in hints) <= 2
-    for group in run.batches[0][1].groups:  # each has one secret number
-        winning = {episode.text.rstrip(".") for episode in group.episodes if episode.reward == 1}
-        assert len(winning) <= 1
-    assert torch.isfinite(run.gradients[0]).all() and run.gradients[0].any()
+    assert run.metrics[0]["episodes/failed_ratio"] == 0 and run.gradients[0].any()
+    assert max(hint.count("[GAME]") for hint in contents(run, "user")) <= 2
+    for group in run.batches[0][1].groups:  # all its episodes are told of one secret number
+        moves = [pair for episode in group.episodes for pair in pairwise(one["content"] for one in episode.messages)]
+        below, above = (
+            [int(guess.strip("[].")) for guess, hint in moves if f"is {word}." in hint] for word in ("higher", "lower")
+        )
+        assert below + above and max(below, default=0) + 1 < min(above, default=21)

@@ -4,6 +4,13 @@ reward_weights: null
 num_generations: 8
 max_completion_length: 256
 temperature: 1.0
+tools: null
+environment_factory: null
+workflow: null
+max_turns: 16
+max_context_length: null
+tool_timeout: 60.0
+episode_timeout: 600.0
 top_p: 1.0
 top_k: 0
 val_num_generations: 1

@@ -53,6 +53,10 @@ class Histories:
         return [blake2b(f"{prompt}\0{form}".encode()).digest() for form in (reply, "\0" + "".join(reply.split()))]
 
 
+def is_chat(prompt: Any) -> bool:
+    return bool(prompt) and isinstance(prompt[0], dict)
+
+
 def _within(text: str, context_length: int) -> str:
     """Refuses at once what would take seconds to tokenise, only to be too long."""
     if len(text) > _MOST_CHARACTERS_A_TOKEN * context_length:
@@ -75,7 +79,7 @@ class Dialogue:
         codec, options = self.codec, dict[str, Any]()
         if isinstance(prompt, str):
             return Opening(prompt, *codec.expand(codec.encode_text(_within(prompt, context_length))))
-        if not (prompt and isinstance(prompt[0], dict)):
+        if not is_chat(prompt):
             return Opening("", *codec.expand(prompt))
         messages, files = without_images(prompt, bool(codec.vision))
         messages = [message | {"content": self._as_plain_text(message["content"])} for message in messages]

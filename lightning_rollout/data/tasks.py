@@ -1,6 +1,7 @@
-"""A generated task that a small model learns in minutes."""
+"""Generated tasks that a small model learns in minutes."""
 
 import random
+from difflib import SequenceMatcher
 
 from lightning_rollout.errors import InputError
 
@@ -28,3 +29,24 @@ def last_word(size: int = 1024, seed: int = 0) -> list[dict[str, object]]:
         }
         for words in lists
     ]
+
+
+def seeds(size: int = 1024) -> list[dict[str, object]]:
+    """Rows for an environment that makes up its own task."""
+    if size > _MAX_SIZE:
+        raise InputError(f"There can be at most {_MAX_SIZE} seeds, not {size}.")
+    return [{"seed": seed} for seed in range(size)]
+
+
+class Recall:
+    """A text environment of three turns: repeat one word, then another, then recall the first. Each earns up to 1/3."""
+
+    def reset(self, seed: int) -> tuple[str, dict[str, object]]:
+        first, second = random.Random(seed).sample(_WORDS, 2)
+        self._answers = [first, second, first]
+        self._questions = [f"Repeat this word: {second}", "Repeat the first word.", ""]
+        return f"Repeat this word: {first}", {}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, object]]:
+        reward = SequenceMatcher(None, action.strip(), self._answers.pop(0)).ratio() / 3
+        return self._questions.pop(0), reward, not self._answers, False, {}

@@ -16,6 +16,7 @@ from lightning_rollout.errors import EngineError, EngineLostError, PassingError
 from lightning_rollout.records import Completion, Request, derive_seed
 
 _ATTEMPTS = 5
+_CROWD = 64  # an engine this far ahead of another is not worth its cached prefix
 _FIRST_DELAY = 0.25
 _REMEMBERED_ROUTES = 1 << 16
 _TIMED_REQUESTS = 4096
@@ -172,8 +173,9 @@ class Pool:
                 raise self._failure
             await self._changed.wait()
         index = self._routes.pop(route, None)
-        if index is None or index not in serving:
-            index = min(serving, key=lambda index: (len(self.members[index].running), self.members[index].attempts))
+        loads = {one: (len(self.members[one].running), self.members[one].attempts) for one in serving}
+        if index is None or index not in loads or loads[index][0] > 2 * min(loads.values())[0] + _CROWD:
+            index = min(loads, key=loads.__getitem__)
         if route is not None:
             self._routes[route] = index
             if len(self._routes) > _REMEMBERED_ROUTES:

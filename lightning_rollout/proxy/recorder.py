@@ -8,17 +8,21 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 
+from lightning_rollout.chat.dialogue import is_chat
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.errors import EngineError, StoreError
 from lightning_rollout.proxy import schema
 from lightning_rollout.proxy.app import Caller, make_app, read
 from lightning_rollout.proxy.store import Store, StoredGroup
 from lightning_rollout.records import Completion
-from lightning_rollout.workflows.speaker import Input, Reply, Speaker
+from lightning_rollout.workflows.speaker import Reply, Speaker
 
 T = TypeVar("T")
 _WRITE_DELAY = 0.2  # calls are written in batches, and always before a feedback is looked at
@@ -89,9 +93,12 @@ class Recorder:
         await self._in_store(self._store.close)
         self._thread.shutdown()
 
-    async def _generate(self, prompt: Input, *options: Any) -> Reply:
+    async def _generate(self, prompt: Any, *options: Any) -> Reply:
+        # A chat stays on one engine, and so do all the runs of one task.
+        opening = list(takewhile(lambda message: message["role"] != "assistant", prompt)) if is_chat(prompt) else prompt
+        speaker = replace(self._speaker, sample=partial(self._pool.generate, route=hash(repr(opening))))
         try:
-            return await self._speaker.reply(prompt, secrets.randbits(56), *options)
+            return await speaker.reply(prompt, secrets.randbits(56), *options)
         except EngineError as error:
             self._fail(error)
             raise

@@ -16,13 +16,11 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from lightning_rollout.collector import set_advantages
 from lightning_rollout.errors import EngineError, InputError
 from lightning_rollout.proxy.endpoint import Endpoint
-from lightning_rollout.records import Group, Prompt, Request, Sampling
+from lightning_rollout.records import Group, Prompt, Sampling
 from lightning_rollout.training.generation import Generation
 from lightning_rollout.training.relay import Relay, relay_until, serve_first_rank
 from lightning_rollout.training.strategies import world
 from lightning_rollout.workflows.speaker import Speaker
-
-_ROUTING_TOKENS = 256  # calls that begin alike go to one engine
 
 
 class Serving:
@@ -101,11 +99,7 @@ class Serving:
             on_error.pop_all()
         self._store_id, (key, source) = store.id, self._key()
         self._relays = {rank: Relay() for rank in generation.other_engines}
-
-        def sample(request: Request, watch: Any) -> Any:
-            return pool.generate(request, watch, route=hash(tuple(request.prompt_ids[:_ROUTING_TOKENS])))
-
-        speaker = Speaker(generation.player.dialogue, sample, self._sampling, generation.player.context_length)
+        speaker = Speaker(generation.player.dialogue, pool.generate, self._sampling, generation.player.context_length)
         self._recorder = Recorder(speaker, pool, store, key, self._taken, endpoint.retention_days * 86400)
         generation.loop.call(partial(pool.add, self._relays))
         generation.loop.call(partial(server.start, self._recorder.app(), self._recorder.caller_for))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.lookup import find
 from lightning_rollout.workflows.calling import call, call_alone
 from lightning_rollout.workflows.generate import Generate
 
@@ -14,11 +15,12 @@ class TextEnvironment:
     """Each observation is a user's message, and each reply is an action.
 
     Args:
-        make: Returns a new environment, whose methods may be async. `reset` gets a `seed`: the row's, or one that the
-            group shares. If it takes `options`, it gets the row there.
+        make: Returns a new environment, whose methods may be async, or is named as "file.py:function". `reset` gets
+            a `seed`: the row's, or one that the group shares. If it takes `options`, it gets the row there.
     """
 
-    def __init__(self, make: Callable[[], Any]) -> None:
+    def __init__(self, make: Callable[[], Any] | str) -> None:
+        make = find(make, "environment")
         if not callable(make) or (hasattr(make, "step") and not isinstance(make, type)):
             raise InputError(f"Episodes run side by side, so `make` must make a new environment. This is {make!r}.")
         self._make = make

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_rollout.chat.dialogue import is_chat
 from lightning_rollout.chat.tool_format import Schema
 from lightning_rollout.errors import ContextFullError, EngineError, EpisodeOver, InputError, require_count
 from lightning_rollout.records import Episode, Messages, derive_seed
@@ -85,7 +86,7 @@ class Generate:
             self.engine_failure = error
             raise
         episode.turns.append(reply.completion)
-        chat: Any = prompt if isinstance(prompt[0], dict) else []
+        chat: Any = prompt if is_chat(prompt) else []
         # An agent may have built a prompt of its own, which then ends where the model first spoke.
         first_reply = next((place for place, one in enumerate(chat) if one["role"] == "assistant"), len(chat))
         start = self._opening_length if chat[: self._opening_length] == self.opening and self.opening else first_reply

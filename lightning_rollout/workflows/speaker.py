@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lightning_rollout.chat.dialogue import Dialogue, Histories, Opening
+from lightning_rollout.chat.dialogue import Dialogue, Histories, Opening, is_chat
 from lightning_rollout.chat.text_stream import TextStream
 from lightning_rollout.chat.tool_format import Schema
 from lightning_rollout.errors import ContextFullError
@@ -38,7 +38,7 @@ class Speaker:
         stop: Sequence[str] = (),
         on_text: Callable[[str], object] | None = None,
     ) -> Reply:
-        codec, is_chat = self.dialogue.codec, bool(prompt) and isinstance(prompt[0], dict)
+        codec = self.dialogue.codec
         opening = self.dialogue.open(prompt, tools, self.histories, self.context_length)
         if (room := self.context_length - len(opening.token_ids)) < 1:
             raise ContextFullError(f"The prompt has {len(opening.token_ids)} tokens", self.context_length)
@@ -52,7 +52,7 @@ class Speaker:
             completion, text = _first(stream.tokens, completion), stream.text
         reply = Reply(role="assistant", content=text)
         reply.completion = completion
-        if is_chat:
+        if is_chat(prompt):
             self.dialogue.remember(opening, completion, self.histories)
         if tools and completion.finish_reason == "stop":
             written = text if stream and stream.stopped else codec.decode(completion, skip_special_tokens=False)

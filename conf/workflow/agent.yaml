@@ -1,0 +1,5 @@
+# @package rollout
+workflow:
+  _target_: lightning_rollout.Agent
+  # Such as agent.py:solve
+  run: ???

@@ -1,0 +1,3 @@
+# @package rollout
+# One prompt and one answer.
+workflow: null

@@ -1,0 +1,4 @@
+# @package rollout
+workflow:
+  _target_: lightning_rollout.TextArena
+  game: GuessTheNumber-v0

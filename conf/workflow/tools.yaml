@@ -1,0 +1,3 @@
+# @package rollout
+# Such as [tools.py:search, tools.py:calculate]
+tools: ???

@@ -1,0 +1,224 @@
+import json
+import socket
+import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import agents as openai_agents
+import httpx
+import lightning as L
+import openai
+import pytest
+
+from lightning_rollout import Agent, Endpoint
+from lightning_rollout.data.packing import chains
+from lightning_rollout.errors import InputError
+from lightning_rollout.workflows.calling import describe
+from tests import agents, tiny
+from tests.runs import fit
+from tests.serving import QUESTION, Outside, serve, wait_for
+from tests.test_workflows import assert_is_the_plain_gradient, contents, play
+
+TOOLS = [describe(agents.add)]
+
+
+def with_the_openai_client(row, base_url, api_key):
+    messages = [{"role": "user", "content": row["prompt"]}]
+    with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
+        while True:
+            message = client.chat.completions.create(model="gpt", messages=messages, tools=TOOLS).choices[0].message
+            if not message.tool_calls:
+                return len(messages) + len(message.content) / 100
+            messages += [
+                message,
+                *({"role": "tool", "tool_call_id": one.id, "content": "3"} for one in message.tool_calls),
+            ]
+
+
+async def with_the_agents_sdk(row, base_url, api_key):
+    async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        model = openai_agents.OpenAIChatCompletionsModel("gpt", client)
+        agent = openai_agents.Agent("adder", "w5", model=model, tools=[openai_agents.function_tool(agents.add)])
+        try:
+            await openai_agents.Runner.run(agent, row["prompt"])
+        except openai_agents.ModelBehaviorError:  # it called a tool that is not there
+            return -1
+
+
+@pytest.mark.parametrize("agent", [with_the_openai_client, with_the_agents_sdk])
+def test_an_unmodified_agent_trains_on_vllm(vllm_engine, agent):
+    openai_agents.set_tracing_disabled(True)
+    run = play(vllm_engine, data={"prompts_per_step": 6}, workflow=Agent(agent), num_generations=8)
+    assert run.metrics[0]["episodes/failed_ratio"] == 0 and "3" in contents(run, "tool")
+    assert any(len(chain) > 1 for episode in run.episodes for chain in chains(episode.turns))
+    assert_is_the_plain_gradient(run)
+
+
+def test_a_key_stands_for_one_episode_and_ends_with_it(transformers_engine):
+    earlier = []
+
+    def agent(row, base_url, api_key):
+        outside = Outside(base_url, api_key)
+        for _ in range(row["number"] + 1):
+            outside.chat()
+        if row["number"] == 1:
+            assert Outside(base_url, earlier[0]).http.get("/v1/models").status_code == 401
+            with pytest.raises(openai.BadRequestError, match="used its 2 turns"):
+                outside.chat()
+        earlier.append(api_key)
+
+    run = play(
+        transformers_engine, data={"shuffle": False, "prompts_per_step": 1}, steps=2, workflow=Agent(agent), max_turns=2
+    )
+    assert [len(episode.turns) for episode in run.episodes] == [1] * 4 + [2] * 4
+    assert [episode.finish_reason == "length" for episode in run.episodes[4:]] == [True] * 4
+
+
+def test_outside_calls_of_every_kind_reach_the_loss_as_they_were_sampled(engine):
+    def agent(outside):
+        assert [model.id for model in outside.client.models.list()] == ["policy"]
+        several = outside.chat(n=3, logprobs=True, temperature=0, max_completion_tokens=5)
+        chunks = list(outside.chat(stream=True, stream_options={"include_usage": True}))
+        text = outside.client.completions.create(model="any", prompt="w4 w5", max_tokens=3)
+        reply = {"role": "assistant", "content": several.choices[0].message.content}
+        follow_up = outside.chat([*QUESTION, reply, *QUESTION])
+        episodes = [[f"{several.id}:0", follow_up.id], [f"{several.id}:2"], [chunks[0].id], [text.id]]
+        for run, ids in enumerate(episodes):
+            assert outside.feedback(ids, reward=run, run=run).json() == {"status": "success"}
+        before = outside.metrics()
+        assert outside.commit().json() == {"status": "success", "groups": 1, "episodes": 4}
+        return several, chunks, text, before
+
+    run = serve(engine, agent)
+    (several, chunks, text, metrics), episodes = run.result, run.episodes
+    assert [(episode.reward, len(episode.turns)) for episode in episodes] == [(0, 2), (1, 1), (2, 1), (3, 1)]
+    assert [one.logprob for one in several.choices[2].logprobs.content] == episodes[1].turns[0].logprobs
+    assert "".join(one.choices[0].delta.content or "" for one in chunks[:-1]) == episodes[2].text
+    assert chunks[-1].usage.completion_tokens == episodes[2].num_tokens
+    assert (text.choices[0].text, episodes[3].turns[0].prompt_ids) == (episodes[3].text, [tiny.BOS, 10, 11])
+    assert metrics["total_experience_count"] == metrics["rollout/model_0/total_request_count"] == 6
+    assert (metrics["uncommitted_episode_count"], metrics["rollout/model_0/model_version"]) == (4, 0)
+    assert_is_the_plain_gradient(run)
+
+
+def test_streams_stop_strings_and_streamed_tool_calls(engine):
+    def agent(outside):
+        pieces, endless = [], {"model": "any", "messages": QUESTION, "n": 128}
+        for chunk in outside.chat(stream=True, n=128, stop=["w1", "w2"]):
+            pieces += [choice.delta.content for choice in chunk.choices if choice.delta.content]
+        with outside.client.chat.completions.stream(**endless, tools=TOOLS) as stream:
+            choices = stream.until_done().current_completion_snapshot.choices
+        outside.reward_group("task")
+        outside.commit()
+        return pieces, choices
+
+    module = agents.make_agent_module()
+    pieces, choices = serve(engine, agent, module=module).result
+    assert pieces and not any("w1" in piece or "w2" in piece for piece in pieces)
+    calls = [call.function for one in choices if one.finish_reason == "tool_calls" for call in one.message.tool_calls]
+    assert calls and all(
+        json.loads(call.arguments) == ({"a": 1, "b": 2} if call.name == "add" else {}) for call in calls
+    )
+
+
+def test_requests_wait_while_the_engine_sleeps_and_late_feedback_is_trained_as_stale(transformers_engine):
+    training, asked = threading.Event(), threading.Event()
+
+    class Pause(L.Callback):
+        def on_train_batch_start(self, *_):
+            training.set()
+            asked.wait(30)
+
+    def agent(outside):
+        outside.reward_group("first")
+        outside.reward_group("late")
+        assert outside.commit(task_ids=["first"]).json()["groups"] == 1
+        assert training.wait(30)
+        with ThreadPoolExecutor(3) as threads:
+            waiting = [threads.submit(outside.chat) for _ in range(3)]
+            refused = wait_for(lambda: [one for one in waiting if one.done()])
+            assert [type(one.exception()) for one in refused] == [openai.RateLimitError]
+            assert outside.metrics()["rollout/model_0/total_request_count"] == 4
+            asked.set()
+        for run, reply in enumerate(one.result() for one in waiting if one not in refused):
+            outside.feedback([reply.id], "waited", reward=run)
+        outside.commit()
+
+    run = serve(transformers_engine, agent, 3, {"max_requests": 2}, callbacks=[Pause()])
+    groups = [batch.groups[0] for _, batch in run.batches]
+    assert [(one.prompt.content, one.episodes[0].turns[0].version) for one in groups] == [
+        ("first", 0),
+        ("late", 0),
+        ("waited", 1),
+    ]
+    assert [metrics["weights/staleness"] for metrics in run.metrics] == [0, 1, 1]
+
+
+def test_bad_requests_get_openais_errors_and_change_nothing(transformers_engine):
+    def image(url):
+        return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
+
+    def agent(outside):
+        def refusal(path="/v1/chat/completions", body=None, **options):
+            sent = options or {"json": {"messages": QUESTION} | body}
+            response = outside.http.post(path, **sent)
+            return response.status_code, response.json()["error"]["message"]
+
+        call = outside.chat().id
+        feedback = {"reward": 1, "task_id": "task", "msg_ids": [call]}
+        with socket.create_server(("127.0.0.1", 0)) as bait:
+            bait.settimeout(0.1)
+            found = [
+                (400, "nothing is fetched", refusal(body=image(f"http://127.0.0.1:{bait.getsockname()[1]}/a.png"))),
+                (400, "nothing is fetched", refusal(body=image(__file__))),
+                (400, "no processor", refusal(body=image("data:image/png;base64,AAAA"))),
+                (
+                    400,
+                    "messages.0",
+                    refusal(body={"messages": [{"role": "user", "content": [{"type": "image", "path": "a"}]}]}),
+                ),
+                (400, "maximum context length", refusal(body={"messages": QUESTION * 80, "stream": True})),
+                (400, "logit_bias", refusal(body={"logit_bias": {"5": 1}})),
+                (400, "n: ", refusal(body={"n": 10**6})),
+                (400, "model lacks", refusal("/v1/completions", {"prompt": [10**12]})),
+                (400, "Invalid JSON", refusal(content="[" * 5000)),
+                (401, "key", refusal(headers={"Authorization": "Bearer wrong"})),
+                (401, "key", refusal("/commit", headers={"Authorization": ""})),
+                (404, "Not Found", refusal("/v1/embeddings", {})),
+                (413, "10000 bytes", refusal(content=" " * 10_001)),
+                (413, "10000 bytes", refusal(content=iter([b" " * 6000] * 2))),
+                (400, "reward", refusal("/feedback", content=json.dumps(feedback | {"reward": float("nan")}))),
+                (404, "['nothing']", refusal("/feedback", feedback | {"msg_ids": [call, "nothing"]})),
+                (409, call, refusal("/feedback", feedback | {"msg_ids": [call, call]})),
+                (404, "['task']", refusal("/commit", {"task_ids": ["task"]})),
+            ]
+            with pytest.raises(TimeoutError):
+                bait.accept()
+        assert outside.feedback([call]).status_code == 200
+        found.append((409, call, refusal("/feedback", feedback)))
+        assert httpx.get(outside.http.base_url.join("/health")).json() == {"status": "ok"}
+        outside.reward_group("task", size=1)
+        outside.commit()
+        return found
+
+    run = serve(transformers_engine, agent, endpoint={"max_body_bytes": 10_000})
+    assert [got for status, words, got in run.result if got[0] != status or words not in got[1]] == []
+    assert len(run.episodes) == 2
+
+
+def test_by_default_it_listens_on_loopback_with_a_private_key(transformers_engine):
+    def agent(outside):
+        assert outside.http.base_url.host == "127.0.0.1" and outside.commit().status_code == 401
+        outside = Outside(str(outside.client.base_url).rstrip("/"), Path("api_key").read_text())
+        outside.reward_group("task")
+        outside.commit()
+
+    serve(transformers_engine, agent, endpoint={"api_key": None})
+    assert {stat.S_IMODE(Path(name).stat().st_mode) for name in ("api_key", "experiences.sqlite")} == {0o600}
+
+
+def test_a_port_in_use_is_refused_before_an_engine_starts():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="cannot listen"):
+        fit("transformers", data={"train": Endpoint(port=taken.getsockname()[1])})
+    assert not list(Path().glob("engine-*.log"))
