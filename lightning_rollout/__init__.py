@@ -7,9 +7,14 @@ if TYPE_CHECKING:
     from lightning_rollout.algorithms import PolicyGradient as PolicyGradient
     from lightning_rollout.algorithms import make_algorithm as make_algorithm
     from lightning_rollout.callback import RolloutCallback as RolloutCallback
+    from lightning_rollout.cluster.frozen import RayReference as RayReference
+    from lightning_rollout.cluster.frozen import RayRewardModel as RayRewardModel
+    from lightning_rollout.cluster.ray_engine import RayEngine as RayEngine
     from lightning_rollout.datamodule import RolloutDataModule as RolloutDataModule
     from lightning_rollout.engines import TransformersEngine as TransformersEngine
     from lightning_rollout.engines import VLLMEngine as VLLMEngine
+    from lightning_rollout.engines.remote_engine import RemoteEngine as RemoteEngine
+    from lightning_rollout.engines.remote_reference import RemoteReference as RemoteReference
     from lightning_rollout.episodes_callback import SaveEpisodes as SaveEpisodes
     from lightning_rollout.errors import EpisodeOver as EpisodeOver
     from lightning_rollout.export_callback import ExportModel as ExportModel
@@ -18,6 +23,7 @@ if TYPE_CHECKING:
     from lightning_rollout.policy.logprobs import token_logprobs as token_logprobs
     from lightning_rollout.proxy.agent import Agent as Agent
     from lightning_rollout.proxy.endpoint import Endpoint as Endpoint
+    from lightning_rollout.rewards.judge import Judge as Judge
     from lightning_rollout.rewards.model import RewardModel as RewardModel
     from lightning_rollout.training.backward import accumulate_gradients as accumulate_gradients
     from lightning_rollout.training.saving import save_pretrained as save_pretrained
@@ -32,6 +38,12 @@ _HOMES = {
     "EpisodeOver": "errors",
     "ExportModel": "export_callback",
     "PolicyGradient": "algorithms",
+    "Judge": "rewards.judge",
+    "RayEngine": "cluster.ray_engine",
+    "RayReference": "cluster.frozen",
+    "RayRewardModel": "cluster.frozen",
+    "RemoteEngine": "engines.remote_engine",
+    "RemoteReference": "engines.remote_reference",
     "RewardModel": "rewards.model",
     "SaveEpisodes": "episodes_callback",
     "PolicyModule": "module",

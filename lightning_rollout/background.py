@@ -5,13 +5,16 @@ go the other way: time limits that use signals, like math-verify's, work only in
 """
 
 import asyncio
+import math
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_LONGEST_NAP = 0.5
 
 
 class BackgroundLoop:
@@ -22,22 +25,25 @@ class BackgroundLoop:
         self._thread = threading.Thread(target=self._serve, name="rollout-loop", daemon=True)
         self._thread.start()
 
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Does the blocking work that is lent back, until the coroutine is done."""
-        outcome = self.submit(coroutine)
-        outcome.add_done_callback(lambda _: self._jobs.put(None))
-        while not outcome.done():
-            if (job := self._jobs.get()) is None:
+    def help(self, until: Callable[[], bool], seconds: float | None = None) -> None:
+        """Does the blocking work that is lent back, until that holds or the time is up."""
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        while not until() and (left := deadline - time.monotonic()) > 0:
+            try:
+                job = self._jobs.get(timeout=min(left, _LONGEST_NAP))
+            except Empty:
                 continue
-            func, future = job
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(func())
-                except (KeyboardInterrupt, SystemExit):
-                    raise
-                except BaseException as error:
-                    future.set_exception(error)
-        return outcome.result()
+            if job is None or not (future := job[1]).set_running_or_notify_cancel():
+                continue
+            try:
+                future.set_result(job[0]())
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException as error:
+                future.set_exception(error)
+
+    def wake_helper(self) -> None:
+        self._jobs.put(None)
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)

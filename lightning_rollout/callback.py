@@ -4,14 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
+from lightning_rollout.cluster.ray_engine import RayEngine
 from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.engines import Engine, make_engine
+from lightning_rollout.engines.fleet import Fleet
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.records import Sampling
 from lightning_rollout.rewards.functions import RewardFuncs, RewardWeights, make_rewards
@@ -24,12 +27,13 @@ from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.reporter import Reporter
 from lightning_rollout.training.serving import Serving
 from lightning_rollout.training.strategies import prepare_strategy
+from lightning_rollout.training.window import Window
 from lightning_rollout.workflows.generate import Limits
 from lightning_rollout.workflows.player import Player, Workflow
 from lightning_rollout.workflows.tools import EnvironmentFactory, Tool
 
 FORMAT_VERSION = 3
-_ADDED_SINCE_FORMAT_1: dict[str, Any] = {"kl_coef": None, "unfinished": [], "endpoint": None}
+_ADDED_SINCE_FORMAT_1: dict[str, Any] = {"kl_coef": None, "unfinished": [], "endpoint": None, "window": None}
 
 
 class RolloutCallback(Callback):
@@ -42,7 +46,11 @@ class RolloutCallback(Callback):
         num_generations: Samples for each training prompt.
         max_completion_length: In tokens, for each call of the model.
         temperature: For training samples, as are `top_p` and `top_k`.
-        engine: "auto", "vllm", "transformers" or an `Engine`. One that is already running is left running.
+        engine: "auto", "vllm", "transformers", "ray" or an engine. One that is already running is left running.
+        max_staleness: How many rollouts later a prompt may be trained on than it was begun: see docs/cluster.md.
+        prompts_ahead: How many more prompts are under way than a rollout needs, if `max_staleness` is above 0.
+        max_requests: That training has with the engines at once. It can be changed during a run.
+        val_max_requests: The same for evaluation.
         tools: Typed functions, sync or async, that the model may call.
         environment_factory: TRL's kind of environment: a class whose public methods are tools.
         workflow: An async function of a row and `generate` that plays an episode: see docs/agents.md.
@@ -69,8 +77,12 @@ class RolloutCallback(Callback):
         num_generations: int = 8,
         max_completion_length: int = 256,
         temperature: float = 1.0,
-        engine: str | Engine = "auto",
+        engine: str | Engine | Fleet = "auto",
         *,
+        max_staleness: int = 0,
+        prompts_ahead: int | None = None,
+        max_requests: int | None = None,
+        val_max_requests: int | None = None,
         tools: Sequence[Tool | str] | None = None,
         environment_factory: EnvironmentFactory | str | None = None,
         workflow: Workflow | str | None = None,
@@ -96,8 +108,12 @@ class RolloutCallback(Callback):
         require_count("num_generations", num_generations)
         require_count("val_num_generations", val_num_generations)
         require_count("log_completions_every_n_steps", log_completions_every_n_steps, minimum=0)
-        if seed is not None:
-            require_count("seed", seed, minimum=0)
+        require_count("max_staleness", max_staleness, minimum=0)
+        for name, count in (("seed", seed), ("prompts_ahead", prompts_ahead)):
+            if count is not None:
+                require_count(name, count, minimum=0)
+        if prompts_ahead and not max_staleness:
+            raise InputError("`prompts_ahead` needs a `max_staleness` above 0.")
         for name, limit in (("reward_timeout", reward_timeout), ("max_logprob_gap", max_logprob_gap)):
             if limit is not None and not limit > 0:
                 raise InputError(f"`{name}` must be above 0 or None, not {limit!r}.")
@@ -112,7 +128,11 @@ class RolloutCallback(Callback):
         self.val_sampling = Sampling(val_length, val_temperature, val_top_p, val_top_k)
         self.num_generations, self.val_num_generations, self.seed = num_generations, val_num_generations, seed
         self.offload, self.replay_routing = offload, replay_routing
-        self.engine = engine if isinstance(engine, Engine) else make_engine(engine)
+        self.max_staleness, self.prompts_ahead = max_staleness, prompts_ahead
+        self.max_requests, self.val_max_requests = max_requests, val_max_requests
+        self._request_limits()
+        engine = RayEngine() if engine == "ray" else engine
+        self.engine = engine if isinstance(engine, Engine | Fleet) else make_engine(engine)
         self._scorer = Scorer(make_rewards(reward_funcs, reward_weights), reward_timeout)
         limits = Limits(max_turns, max_context_length, tool_timeout, episode_timeout)
         self._player = Player(workflow, tools, environment_factory, limits)
@@ -137,7 +157,7 @@ class RolloutCallback(Callback):
                 self._player.check(table)
         prepare_strategy(trainer)
         save_atomically(trainer.strategy)
-        if trainer.world_size % self.engine.team_size:
+        if isinstance(self.engine, Engine) and trainer.world_size % self.engine.team_size:
             raise InputError(
                 f"`tensor_parallel_size` {self.engine.team_size} must divide the Trainer's {trainer.world_size} ranks."
             )
@@ -146,6 +166,12 @@ class RolloutCallback(Callback):
             self._scorer.keep_to(data.tables["train"])
             rewarded = bool(self._scorer.rewards or self._player.gives_rewards or data.endpoint)
             policy.algorithm.check_run(rewarded, self.num_generations, data.prompts_per_step)
+            if (self.max_staleness or data.endpoint) and not policy.algorithm.importance_sampling_mode:
+                raise InputError("Tokens from earlier weights must be corrected: set an `importance_sampling_mode`.")
+            if self.max_staleness and data.endpoint:
+                raise InputError("All that outside agents commit is trained on, so `max_staleness` cannot bound it.")
+            if policy.reference_service:
+                policy.reference_service.check(self.sampling, policy.codec.tokenizer)
         self._max_model_len = self._fit_lengths(data, policy, stage)
         self.sampling, self.val_sampling = (
             replace(sampling, stop_ids=policy.codec.stop_ids) for sampling in (self.sampling, self.val_sampling)
@@ -156,7 +182,9 @@ class RolloutCallback(Callback):
         self._serving = (
             Serving(trainer, data.endpoint, generation, self.sampling) if data.endpoint and stage == "fit" else None
         )
-        self._rollouts = data.rollouts = Rollouts(self._awake, maker, seed, self._serving)
+        overlaps = isinstance(self.engine, Fleet)
+        window = Window(self.max_staleness, self.prompts_ahead, overlaps) if self.max_staleness else None
+        self._rollouts = data.rollouts = Rollouts(self._awake, maker, seed, self._serving, window)
 
     def _fit_lengths(self, data: RolloutDataModule, policy: Policy, stage: str) -> int:
         """Returns how many tokens the engine must hold."""
@@ -176,6 +204,7 @@ class RolloutCallback(Callback):
     @contextmanager
     def _awake(self) -> Iterator[Turn]:
         trainer, generation = self._trainer, self._started()
+        generation.loop.call(partial(generation.pool.limit, *self._request_limits()))
         if not trainer.training:
             with generation.turn(self.val_sampling, self.val_num_generations, self._rollouts.seed) as turn:
                 yield turn
@@ -184,10 +213,19 @@ class RolloutCallback(Callback):
         self._reporter.begin_rollout()
         if trainer.lightning_module.automatic_optimization:
             trainer.lightning_module.zero_grad()  # frees the last step's gradients for the engine
-        with generation.turn(self.sampling, self.num_generations, self._rollouts.seed) as turn:
+        may_all_be_stale = bool(self.max_staleness or self._serving)
+        with generation.turn(self.sampling, self.num_generations, self._rollouts.seed, may_all_be_stale) as turn:
             yield turn
         self._scorer.warn_if_constant(turn.groups)
-        self._reporter.collected(trainer, turn.groups, dict(turn.seconds))
+        engines = generation.loop.call(generation.pool.metrics) if isinstance(self.engine, Fleet) else {}
+        self._reporter.collected(trainer, turn.groups, dict(turn.seconds), engines)
+
+    def _request_limits(self) -> list[int | None]:
+        limits = {"max_requests": self.max_requests, "val_max_requests": self.val_max_requests}
+        for name, limit in limits.items():
+            if limit is not None:
+                require_count(name, limit)
+        return list(limits.values())
 
     def _started(self) -> Generation:
         """At the first batch, which after a resume may be one that was sampled before."""
@@ -233,7 +271,9 @@ class RolloutCallback(Callback):
     @override
     def state_dict(self) -> dict[str, Any]:
         own = {"format": FORMAT_VERSION, "seed": self._rollouts.seed, "initial_validation": self.initial_validation}
-        return own | {"endpoint": self._serving and self._serving.state_dict()} | self._rollouts.maker.state_dict()
+        own["endpoint"] = self._serving and self._serving.state_dict()
+        own["window"] = self._rollouts.window and self._rollouts.window.state_dict(self._trainer.global_step)
+        return own | self._rollouts.maker.state_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -244,3 +284,5 @@ class RolloutCallback(Callback):
         self._rollouts.maker.load_state_dict(state := _ADDED_SINCE_FORMAT_1 | state_dict)
         if self._serving and state["endpoint"]:
             self._serving.load_state_dict(state["endpoint"])
+        if self._rollouts.window and state["window"]:
+            self._rollouts.window.load_state_dict(state["window"])

@@ -2,17 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from lightning_rollout.algorithms import PolicyGradient
 from lightning_rollout.background import BackgroundLoop
 from lightning_rollout.engines.pool import Pool
-from lightning_rollout.records import Episode, Group, Prompt, Sampling, derive_seed
+from lightning_rollout.records import Completion, Episode, Group, Prompt, Request, Sampling, derive_seed
 from lightning_rollout.rewards.scorer import Scorer
+from lightning_rollout.services import ReferenceService
 from lightning_rollout.workflows.player import Player
+
+_PROBES, _PROBE_TOKENS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -26,32 +31,66 @@ class Order:
     trainer_state: Any  # for seeds, and for TRL rewards that ask
 
 
-def set_advantages(group: Group, algorithm: PolicyGradient, max_length: int) -> None:
-    advantages = algorithm.advantages([algorithm.shaped_reward(episode, max_length) for episode in group.episodes])
-    for episode, advantage in zip(group.episodes, advantages, strict=True):
-        episode.advantage = float(advantage)
-
-
 class Collector:
     def __init__(
-        self, loop: BackgroundLoop, pool: Pool, player: Player, scorer: Scorer, algorithm: PolicyGradient
+        self,
+        loop: BackgroundLoop,
+        pool: Pool,
+        player: Player,
+        scorer: Scorer,
+        algorithm: PolicyGradient,
+        reference: ReferenceService | None,
     ) -> None:
-        self._loop, self._pool, self._player, self._scorer, self._algorithm = loop, pool, player, scorer, algorithm
-        self._generated_at = 0.0
+        self._loop, self._pool, self._player, self._scorer = loop, pool, player, scorer
+        self._algorithm, self._reference = algorithm, reference
+        self._on_episode: Callable[[], object] | None = None
+        self._running: set[Future[Group]] = set()
+        self.generated_at = 0.0  # when the latest episode ended
 
-    def collect(
-        self, prompts: Sequence[Prompt], order: Order, on_episode: Callable[[], object]
-    ) -> tuple[list[Group], dict[str, float]]:
-        """Also returns the seconds spent generating, and those spent waiting for rewards after that."""
-        began = self._generated_at = time.perf_counter()
+    def start(self, prompts: Sequence[Prompt], order: Order) -> list[Future[Group]]:
+        """All in one turn of the loop, so that the engines batch them alike in every run."""
+        started = self._loop.call(lambda: [self._loop.submit(self._group(prompt, order)) for prompt in prompts])
+        for future in started:
+            self._running.add(future)
+            future.add_done_callback(self._running.discard)
+        return started
+
+    @contextmanager
+    def counting(self, on_episode: Callable[[], object]) -> Iterator[None]:
         self._on_episode = on_episode
-        groups = self._loop.run(self._collect(prompts, order))
+        try:
+            yield
+        finally:
+            self._on_episode = None
+
+    def review(self, groups: list[Group], order: Order) -> None:
         only_source = order.training and not self._scorer.rewards and self._algorithm.advantage != "ignored"
         self._player.review(groups, must_score=only_source)
-        return groups, {"generate": self._generated_at - began, "reward": time.perf_counter() - self._generated_at}
 
-    async def _collect(self, prompts: Sequence[Prompt], order: Order) -> list[Group]:
-        return await asyncio.gather(*(self._group(prompt, order) for prompt in prompts))
+    async def probe(self, order: Order, wanted: bool) -> list[Completion]:
+        """A few tokens from each engine, which are fresh even if all that will be trained on is not."""
+        sampling = replace(order.sampling, max_tokens=min(order.sampling.max_tokens, _PROBE_TOKENS))
+        prompt_ids, step = self._player.dialogue.codec.encode_text("The")[-1:], order.trainer_state.global_step
+        requests = [Request(prompt_ids, sampling, derive_seed(order.seed, step, one)) for one in range(_PROBES)]
+        return await self._pool.ask_each(requests) if wanted else []
+
+    async def complete(self, group: Group, sampling: Sampling, training: bool = True) -> None:
+        """Adds to a scored group what training needs."""
+        algorithm, episodes = self._algorithm, group.episodes
+        advantages = algorithm.advantages([algorithm.shaped_reward(one, sampling.max_tokens) for one in episodes])
+        for episode, advantage in zip(episodes, advantages, strict=True):
+            episode.advantage = float(advantage)
+        if self._reference and training:
+            whole = replace(sampling, top_k=0, top_p=1.0)
+            calls = [self._reference.logprobs(turn, whole) for episode in episodes for turn in episode.turns]
+            scores = iter(await asyncio.gather(*calls))
+            for episode in episodes:
+                episode.turns = [replace(turn, ref_logprobs=next(scores)) for turn in episode.turns]
+
+    async def close(self) -> None:
+        for future in list(self._running):
+            future.cancel()
+        await self._player.close()
 
     async def _group(self, prompt: Prompt, order: Order) -> Group:
         """Scored as soon as it is complete, while the engine goes on with the others."""
@@ -63,12 +102,13 @@ class Collector:
 
         async def play(number: int) -> Episode:
             episode = await self._player.play(group, sample, order.sampling, (*key, number), task_seed)
-            self._generated_at = time.perf_counter()
-            self._on_episode()
+            self.generated_at = time.perf_counter()
+            if self._on_episode:
+                self._on_episode()
             return episode
 
         group.episodes = await asyncio.gather(*map(play, range(order.num_generations)))
         await self._scorer.score(group, order.trainer_state, self._loop.run_in_caller)
         self._player.release(group)
-        set_advantages(group, self._algorithm, order.sampling.max_tokens)
+        await self.complete(group, order.sampling, order.training)
         return group

@@ -24,8 +24,12 @@ class EngineError(RuntimeError):
 class PassingError(EngineError):
     """A request failed, and may succeed if it is made again."""
 
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
-class EngineLostError(EngineError):
+
+class EngineLostError(PassingError):
     """One of several engines is gone, and the others can take its work."""
 
 

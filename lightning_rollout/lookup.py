@@ -1,5 +1,6 @@
-"""Finds the function that a name in a config stands for."""
+"""Finds the function that a name in a config stands for, and tells its kind."""
 
+import inspect
 import pkgutil
 import sys
 from importlib.util import module_from_spec, spec_from_file_location
@@ -20,6 +21,10 @@ def find(name: Any, kind: str) -> Any:
         )
     except (ImportError, AttributeError, OSError, ValueError) as error:
         raise InputError(f"The {kind} {name!r} could not be loaded: {error}") from error
+
+
+def is_async(function: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def _load(file: Path) -> Any:

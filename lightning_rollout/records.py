@@ -21,7 +21,7 @@ def derive_seed(*key: object) -> int:
     return int.from_bytes(blake2b(repr(key).encode(), digest_size=7).digest())
 
 
-def as_json(messages: Messages) -> str:
+def as_json(messages: Any) -> str:
     """For people to read: an image appears as its type."""
     return json.dumps(messages, ensure_ascii=False, default=lambda value: f"<{type(value).__name__}>")
 
@@ -99,6 +99,7 @@ class Completion:
     routed_experts: np.ndarray | None = None  # [tokens but the last, depth, k], prompt included, if recorded
     engine: int = 0  # which of the run's engines sampled it
     images: Images | None = None
+    ref_logprobs: list[float] | None = None  # from a reference that is not in the trainer
     resumed: tuple[tuple[int, int], ...] = ()  # from which token on, which later version sampled
 
     @property

@@ -22,7 +22,7 @@ STOPS = [tiny.EOS, *range(44, tiny.VOCABULARY)]  # so many that most replies end
 
 
 def make_tokenizer():
-    words = tiny.WORDS[:30] + [*CALLS.values(), "<tool>", "3"] + tiny.WORDS[36:]
+    words = [*tiny.WORDS[:30], *CALLS.values(), "<tool>", "3", *tiny.WORDS[36:]]
     return tiny.make_tokenizer(words, TEMPLATE)
 
 

@@ -13,7 +13,14 @@ import torch
 from peft import get_peft_model
 from torch import distributed
 
-from lightning_rollout import PolicyModule, TransformersEngine, VLLMEngine, reference_logprobs, token_logprobs
+from lightning_rollout import (
+    PolicyModule,
+    RayEngine,
+    TransformersEngine,
+    VLLMEngine,
+    reference_logprobs,
+    token_logprobs,
+)
 from lightning_rollout.data.packing import pack
 from lightning_rollout.errors import EngineError, LogprobGapError, RewardError
 from lightning_rollout.records import Request, Sampling
@@ -130,6 +137,17 @@ def tensor_parallel(*cases):
         gaps = run_cases(engine, "llama", cases, 2)
         run = fit(engine, PolicyModule("llama"), **two_ranks("ddp"))
         report("parallel", {"gaps": gaps, "rows": run.rows})
+
+
+def across_nodes(address):
+    """Two machines of one rank each, with colocated engines and then with Ray's."""
+    with started(TransformersEngine(), "llama") as engine:
+        gaps = run_cases(engine, "llama", ["fsdp2"], 1, num_nodes=2)
+        data, options = {"train": tiny.make_rows(40), "shuffle": False}, {"num_nodes": 2, "max_steps": 4}
+        partial = fit(engine, PolicyModule("llama"), data, {"max_staleness": 2}, strategy="ddp", **options)
+    on_ray = RayEngine(2, address, backend="transformers", buffer_bytes=5000)
+    gaps |= run_cases(on_ray, "llama", ["zero3"], 1, num_nodes=2)
+    report("nodes", {"gaps": gaps, "rows": partial.rows})
 
 
 if __name__ == "__main__":

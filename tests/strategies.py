@@ -132,7 +132,7 @@ def started(engine, source, device=tiny.CPU, **options):
     return closing(engine)
 
 
-def run_cases(engine, source, cases, devices, device=tiny.CPU):
+def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options):
     """A case is a strategy and perhaps a variant, as in "zero3+lora"."""
     gaps = {}
     for case in cases:
@@ -155,7 +155,7 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU):
             "moe": {"rollout": {"replay_routing": True}},
             "resumed": {"ckpt_path": Path(name, "step=1.ckpt")},
         }[variant]
-        gaps[case] = train(name, engine, source, Path(case), device, devices, **options)
+        gaps[case] = train(name, engine, source, Path(case), device, devices, **options | trainer_options)
     return gaps
 
 

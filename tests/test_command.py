@@ -29,7 +29,7 @@ def run(*overrides, command=(COMMAND,), **options):
     return result.returncode, result.stdout + result.stderr
 
 
-def tiny_run(model_folder, *overrides, **options):
+def tiny_run(model_folder, *overrides, engine="transformers", **options):
     rows = [row | {"question": row["prompt"]} for row in tiny.make_rows(20)]
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     small = [
@@ -38,7 +38,7 @@ def tiny_run(model_folder, *overrides, **options):
         "rollout.max_completion_length=6",
         "trainer.max_steps=2",
     ]
-    status, output = run(f"model.name={model_folder}", "engine=transformers", *small, *overrides, **options)
+    status, output = run(f"model.name={model_folder}", f"engine={engine}", *small, *overrides, **options)
     assert status == 0, output
     return output
 
@@ -57,6 +57,11 @@ def test_the_default_experiment_learns():
     assert f"steps: {after:.3f}" in output
     assert str(Path("out/model").resolve()) in output
     shutil.rmtree("out")  # 500 MB
+
+
+def test_ray_starts_by_itself_without_an_address(model_folder):
+    tiny_run(model_folder, "engine.backend=transformers", "rollout.max_staleness=1", engine="ray")
+    assert logged("engines/0/version") == [0, 1]
 
 
 def test_gsm8k_with_wandb_offline_logs_a_table_of_completions(model_folder):
@@ -159,6 +164,8 @@ def test_every_config_builds(option, model_folder, classifier_folder, monkeypatc
             "workflow=tools": "rollout.tools=[tests.agents:add]",
             "workflow=environment": "rollout.workflow.make=tests.test_workflows:LowWords",
             "workflow=agent": "rollout.workflow.run=tests.test_endpoint:with_the_openai_client",
+            "engine=remote": "engine.urls=[http://127.0.0.1:1]",
+            "reward=judge": "rollout.reward_funcs.url=http://127.0.0.1:1",
             "reward=model": f"rollout.reward_funcs.name={classifier_folder}",
         }
         overrides += [required[option]] if option in required else []

@@ -27,7 +27,10 @@ def score(funcs, texts=("a", "bb"), weights=None, timeout=None, content="?", **c
     for reward in rewards:
         reward.check(list(columns), "the data")
     with closing(BackgroundLoop()) as loop:
-        loop.run(Scorer(rewards, timeout).score(group, None, loop.run_in_caller))
+        scoring = loop.submit(Scorer(rewards, timeout).score(group, None, loop.run_in_caller))
+        scoring.add_done_callback(lambda _: loop.wake_helper())
+        loop.help(scoring.done)
+        scoring.result()
     return group
 
 

@@ -2,11 +2,6 @@
 
 import os
 import pickle
-import socket
-import subprocess
-import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -16,12 +11,12 @@ import torch
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM
 
-from lightning_rollout import ExportModel, PolicyModule, VLLMEngine, renames
+from lightning_rollout import ExportModel, PolicyModule, renames
 from lightning_rollout.errors import InputError
 from lightning_rollout.records import Completion
 from tests import tiny
 from tests.runs import fit, make_module
-from tests.tiny import CPU
+from tests.servers import vllm_serve
 
 IDS = torch.tensor([[3, 9, 20, 7]])
 
@@ -82,26 +77,9 @@ def test_vllm_serve_loads_what_the_callback_exports(transformers_engine):
     module = make_module(learning_rate=0.03, peft_config=LoraConfig(target_modules="all-linear"))
     fit(transformers_engine, module, callbacks=[ExportModel("out", 2)], max_steps=4, accumulate_grad_batches=2)
     assert sorted(folder.name for folder in Path("out").glob("step-*")) == ["step-2", "step-4"]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    small = ["--enforce-eager", "--kv-cache-memory-bytes=67108864", "--gpu-memory-utilization=0.1"]
-    command = [Path(sys.executable).with_name("vllm"), "serve", "out", "--host=127.0.0.1", f"--port={port}", *small]
-    environment = VLLMEngine().environment([CPU if tiny.DEVICE == "cpu" else torch.device("cuda:0")])
-    # The command looks its version up under the name `vllm`, which the CPU build lacks.
-    Path("site/vllm-0.dist-info").mkdir(parents=True)
-    Path("site/vllm-0.dist-info/METADATA").write_text(f"Name: vllm\nVersion: 0+{tiny.DEVICE}")
-    environment["PYTHONPATH"] += os.pathsep + os.path.abspath("site")
     request = {"prompt": IDS[0].tolist(), "max_tokens": 24, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
-    with subprocess.Popen(command, env=environment) as server:
-        try:
-            reply = None
-            while reply is None and server.poll() is None:
-                time.sleep(0.5)
-                with suppress(requests.ConnectionError):
-                    reply = requests.post(f"http://127.0.0.1:{port}/v1/completions", json=request).json()
-        finally:
-            server.terminate()
+    with vllm_serve("out") as url:
+        reply = requests.post(f"{url}/v1/completions", json=request).json()
     (choice,) = reply["choices"]
     served = [Completion(request["prompt"], choice["token_ids"], choice["logprobs"]["token_logprobs"], "length", 0)]
     assert tiny.logprob_gap(module.model, served) < 0.1

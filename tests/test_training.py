@@ -287,7 +287,7 @@ def test_checkpoint_format_3_is_written_earlier_ones_resume_and_a_later_one_is_r
     fit(transformers_engine, rollout={"seed": 7}, max_steps=1).trainer.save_checkpoint("a.ckpt")
     checkpoint, format_1 = torch.load("a.ckpt", weights_only=True), {"format": 1, "seed": 7, "initial_validation": {}}
     format_2 = format_1 | {"format": 2, "kl_coef": None, "unfinished": []}
-    assert checkpoint["callbacks"]["RolloutCallback"] == format_2 | {"format": 3, "endpoint": None}
+    assert checkpoint["callbacks"]["RolloutCallback"] == format_2 | {"format": 3, "endpoint": None, "window": None}
     unbroken = fit(transformers_engine, rollout={"seed": 7}).module.state_dict()
     for earlier in (format_1, format_2):
         torch.testing.assert_close(resume_with(earlier), unbroken, atol=0, rtol=0)

@@ -4,6 +4,10 @@ reward_weights: null
 num_generations: 8
 max_completion_length: 256
 temperature: 1.0
+max_staleness: 0
+prompts_ahead: null
+max_requests: null
+val_max_requests: null
 tools: null
 environment_factory: null
 workflow: null

@@ -143,9 +143,17 @@ def _build(forest: _Forest, sampling: Sampling, loss_weight: float, padded: bool
         loss_weights=(weights * loss_weight)[sample_index],
         sampling=sampling,
         routed_experts=_routing(placed),
+        ref_logprobs=_reference(turns),
         versions=torch.from_numpy(np.concatenate([turn.token_versions for turn in turns])),
         images=[file for images in shown if images for file in images.files],
     )
+
+
+def _reference(turns: list[Completion]) -> torch.Tensor | None:
+    """Zeros stand for calls that are not trained on."""
+    if not any(turn.ref_logprobs for turn in turns):
+        return None
+    return torch.tensor([value for turn in turns for value in turn.ref_logprobs or [0.0] * len(turn.token_ids)])
 
 
 def _routing(placed: list[tuple[_Path, int]]) -> torch.Tensor | None:

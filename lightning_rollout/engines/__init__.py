@@ -19,4 +19,6 @@ def make_engine(name: str, **options: Any) -> Engine:
         return VLLMEngine(**options)
     if name == "transformers":
         return TransformersEngine(**options)
-    raise InputError(f"`engine` must be 'auto', 'vllm', 'transformers' or an Engine, not {name!r}.")
+    raise InputError(
+        f"`engine` must be 'auto', 'vllm', 'transformers', 'ray' or an engine such as RemoteEngine(urls), not {name!r}."
+    )

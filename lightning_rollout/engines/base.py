@@ -18,12 +18,17 @@ from lightning_rollout.errors import EngineError, InputError, require_count
 from lightning_rollout.memory import free_bytes, gibibytes
 from lightning_rollout.ranks import Ranks
 from lightning_rollout.records import Completion, Request
-from lightning_rollout.weights.architecture import architecture
 from lightning_rollout.weights.export import Adapter, Export
 from lightning_rollout.weights.shards import Shard
 from lightning_rollout.weights.staging import BUFFERS, WeightSender
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def check_transfer(dtype: str | None, buffer_bytes: int) -> None:
+    if dtype is not None and dtype not in DTYPES:
+        raise InputError(f"The engine's `dtype` must be one of {list(DTYPES)}, not {dtype!r}.")
+    require_count("buffer_bytes", buffer_bytes)
 
 
 class Engine(ABC):
@@ -49,9 +54,7 @@ class Engine(ABC):
     ) -> None:
         if sleep_level not in (None, 1, 2):
             raise InputError(f"`sleep_level` must be 1 or 2, not {sleep_level!r}.")
-        if dtype is not None and dtype not in _DTYPES:
-            raise InputError(f"The engine's `dtype` must be one of {list(_DTYPES)}, not {dtype!r}.")
-        require_count("buffer_bytes", buffer_bytes)
+        check_transfer(dtype, buffer_bytes)
         self.sleep_level, self.dtype, self.buffer_bytes = sleep_level, dtype, buffer_bytes
         self._fixed_model_len: int | None = None
         self._process: EngineProcess | None = None
@@ -113,14 +116,11 @@ class Engine(ABC):
         if self.started:
             raise EngineError("The engine is already running.")
         self._device, self._team = device or next(model.parameters()).device, Ranks.in_teams(self.team_size)
-        dtype, export = _DTYPES[self.dtype] if self.dtype else dtype, Export(model, self._device)
+        dtype, export = DTYPES[self.dtype] if self.dtype else dtype, Export(model, self._device)
         own_device = torch.device("cuda:0") if self._device.type == "cuda" else self._device
-        (model_class, config), max_model_len = architecture(model, dtype), self.max_model_len or max_model_len
-        self._spec = ModelSpec(
-            model_class, config, own_device, dtype, max_model_len, export.adapter, record_routing, processor
-        )
-        weight_bytes = sum(export.layout.shape(tensor).numel() for tensor in export.tensors.values()) * dtype.itemsize
-        buffer_bytes = min(self.buffer_bytes, weight_bytes)
+        max_model_len = self.max_model_len or max_model_len
+        self._spec = ModelSpec.of(model, own_device, dtype, max_model_len, record_routing, processor)
+        buffer_bytes = min(self.buffer_bytes, export.size(dtype))
         member = (socket.gethostname(), self._device, free_bytes(self._device), reserved_bytes + BUFFERS * buffer_bytes)
         hosts, devices, free, reserved = zip(*self._team.gather(member), strict=True)
         if len(set(hosts)) > 1:
@@ -143,11 +143,7 @@ class Engine(ABC):
         with self._closing_on_error():
             export = Export(model, self._device)
             served = self._adapter is not None and export.adapter == self._adapter
-            loads = {}
-            if not (served and self._base_of and self._base_of() is model):
-                loads["load_weights"] = export.weights(dtype, merged=not served)
-            if served:
-                loads["load_adapter"] = export.adapter_weights(dtype)
+            loads = export.loads(dtype, served, send_base=not (self._base_of and self._base_of() is model))
             with self._team.together():
                 # A failure waits until the end, because the other ranks need this one's shards for every load.
                 failures = [self._send(method, shards, export.layout.group) for method, shards in loads.items()]

@@ -1,12 +1,12 @@
 """One `generate` over any number of engines, which come and go. It lives on one event loop."""
 
 import asyncio
-import random
 import time
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,10 +14,10 @@ import numpy as np
 from lightning_rollout.engines.spec import Watch
 from lightning_rollout.errors import EngineError, EngineLostError, PassingError
 from lightning_rollout.records import Completion, Request, derive_seed
+from lightning_rollout.retries import with_retries
 
-_ATTEMPTS = 5
 _CROWD = 64  # an engine this far ahead of another is not worth its cached prefix
-_FIRST_DELAY = 0.25
+_INTERRUPT_AGAIN = 0.1  # a request may still have been on its way
 _REMEMBERED_ROUTES = 1 << 16
 _TIMED_REQUESTS = 4096
 
@@ -63,7 +63,8 @@ class Slots:
 class Member:
     def __init__(self, engine: Generates) -> None:
         self.engine, self.version = engine, engine.version
-        self.serving = self.lost = False
+        self.serving = False
+        self.lost: BaseException | None = None
         self.requests = self.attempts = 0
         self.running: set[asyncio.Task[Any]] = set()
         self.idle = asyncio.Event()
@@ -82,9 +83,9 @@ class Member:
 class Pool:
     """Requests wait while no engine serves. One that is interrupted goes on under the next weights."""
 
-    def __init__(self, engines: dict[int, Generates]) -> None:
-        self.members = {index: Member(engine) for index, engine in engines.items()}
-        self.training_slots, self.evaluation_slots = Slots(), Slots()
+    def __init__(self) -> None:
+        self.members: dict[int, Member] = {}
+        self._slots = {False: Slots(), True: Slots()}  # by whether they are for evaluation
         self._routes: OrderedDict[Hashable, int] = OrderedDict()
         self._changed = asyncio.Event()
         self._failure: EngineError | None = None
@@ -101,42 +102,62 @@ class Pool:
             shown, ended = shown + len(tokens), bool(watch and watch(tokens)) or ended
             return ended
 
-        async with (self.evaluation_slots if evaluation else self.training_slots).one():
+        async with self._slots[evaluation].one():
             while True:
-                part = await self._with_retries(_rest(request, whole), show if watch else None, route)
+                part = await with_retries(partial(self._attempt, _rest(request, whole), show if watch else None, route))
                 whole = _joined(whole, part)
                 if whole.finish_reason != "abort" or show(whole.token_ids[shown:]):
                     return whole
+
+    async def ask_each(self, requests: list[Request]) -> list[Completion]:
+        """The answers of every engine that is serving, and that stays so."""
+        serving = [index for index, member in self.members.items() if member.serving]
+        answers = await asyncio.gather(
+            *(self._run(index, one, None) for index in serving for one in requests), return_exceptions=True
+        )
+        for answer in answers:
+            if isinstance(answer, BaseException) and not isinstance(answer, PassingError):
+                raise answer
+        return [answer for answer in answers if isinstance(answer, Completion) and answer.token_ids]
+
+    def limit(self, training: int | None, evaluation: int | None) -> None:
+        """On the requests of each kind that run at once."""
+        self._slots[False].resize(training)
+        self._slots[True].resize(evaluation)
+
+    @property
+    def stalled(self) -> bool:
+        """Whether every engine is lost, so that requests wait for a new one. Any thread may ask."""
+        members = list(self.members.values())
+        return bool(members) and all(member.lost for member in members)
 
     def add(self, engines: Mapping[int, Generates]) -> None:
         """They serve once they are resumed."""
         self.members |= {index: Member(engine) for index, engine in engines.items()}
 
-    async def pause(self, indices: Iterable[int] | None = None, interrupt: bool = True) -> None:
-        """Returns when those engines, or all, are idle."""
-        members = [self.members[index] for index in (self.members if indices is None else indices)]
+    async def pause(self, indices: Iterable[int]) -> None:
+        """Interrupts those engines' requests, and returns when they are idle."""
+        members = [self.members[index] for index in indices]
         for member in members:
             member.serving = False
-        for member in members:
-            if interrupt and member.running:
+        while busy := [member for member in members if member.running]:
+            for member in busy:
                 member.engine.interrupt()
-        for member in members:
-            await member.idle.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(busy[0].idle.wait(), _INTERRUPT_AGAIN)
 
-    async def resume(self, indices: Iterable[int] | None = None) -> None:
-        for index in self.members if indices is None else indices:
+    async def resume(self, indices: Iterable[int]) -> None:
+        for index in indices:
             member = self.members[index]
             member.serving, member.version = not member.lost, member.engine.version
         self._announce()
 
-    def lose(self, index: int, error: EngineError) -> None:
-        """Its requests go to the others, and fail if there are none."""
+    def lose(self, index: int, error: BaseException) -> None:
+        """Its requests go to the others, or wait for one."""
         member = self.members[index]
         for task in () if member.lost else member.running:
             task.cancel()
-        member.serving, member.lost = False, True
-        if all(one.lost for one in self.members.values()):
-            self.fail(EngineError(f"No engine is left. {error}"))
+        member.serving, member.lost = False, member.lost or error
 
     def fail(self, error: EngineError) -> None:
         """Ends the requests that wait, and all later ones."""
@@ -146,26 +167,13 @@ class Pool:
     def metrics(self) -> dict[int, dict[str, float]]:
         return {index: member.metrics() for index, member in self.members.items()}
 
-    async def _with_retries(self, request: Request, watch: Watch | None, route: Hashable) -> Completion:
-        watched = False
-
-        def note(tokens: list[int]) -> object:
-            nonlocal watched
-            watched = True
-            return watch and watch(tokens)
-
-        for attempt in range(_ATTEMPTS):
-            index = await self._choose(route)
-            try:
-                return await self._run(index, request, note if watch else None)
-            except (EngineLostError, PassingError) as error:
-                if isinstance(error, EngineLostError):
-                    self.lose(index, error)
-                if watched or attempt == _ATTEMPTS - 1:  # tokens that were seen cannot be taken back
-                    raise
-                self._routes.pop(route, None)
-                await asyncio.sleep(random.uniform(0, _FIRST_DELAY * 2**attempt))
-        raise AssertionError("The last attempt returns or raises.")
+    async def _attempt(self, request: Request, watch: Watch | None, route: Hashable) -> Completion:
+        index = await self._choose(route)
+        try:
+            return await self._run(index, request, watch)
+        except PassingError:
+            self._routes.pop(route, None)
+            raise
 
     async def _choose(self, route: Hashable) -> int:
         while self._failure or not (serving := [index for index, one in self.members.items() if one.serving]):
@@ -190,6 +198,11 @@ class Pool:
         member.idle.clear()
         try:
             completion = await member.engine.generate(request, watch)
+        except EngineLostError as error:
+            member.running.discard(task)
+            if self.members[index] is member:
+                self.lose(index, error)
+            raise
         except asyncio.CancelledError:
             if member.lost and not task.uncancel():
                 raise PassingError("The engine stopped answering.") from None

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from lightning_rollout.records import Completion, Request
-from lightning_rollout.weights.export import Adapter
+from lightning_rollout.weights.architecture import architecture
+from lightning_rollout.weights.export import Adapter, Export
 
 PROGRESS = 0  # a reply's mark, in place of a failure, that the call goes on
 Watch = Callable[[list[int]], object]  # of the tokens that are new
@@ -51,4 +52,19 @@ class ModelSpec:
     max_model_len: int
     adapter: Adapter | None  # to serve beside the base, if the backend can
     record_routing: bool
-    processor: Any = None  # of a model that reads images
+    processor: Any  # of a model that reads images
+    tied_names: dict[str, str]
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        max_model_len: int,
+        record_routing: bool,
+        processor: Any,
+    ) -> "ModelSpec":
+        export, (model_class, config) = Export(model, device), architecture(model, dtype)
+        settings = (max_model_len, export.adapter, record_routing, processor, export.tied_names)
+        return cls(model_class, config, device, dtype, *settings)

@@ -13,6 +13,7 @@ from lightning_rollout.engines.spec import ModelSpec, Result, Watch
 from lightning_rollout.errors import EngineError
 from lightning_rollout.memory import cache_host_allocations, release_cached_memory
 from lightning_rollout.records import Request
+from lightning_rollout.weights.broadcast import Channel
 from lightning_rollout.weights.export import Export
 from lightning_rollout.weights.staging import WeightReceiver
 
@@ -37,11 +38,17 @@ class TransformersBackend:
         self._decoder: asyncio.Task[None] | None = None
 
     async def listen(self) -> list[str]:
-        self._receiver = WeightReceiver(self._device)
+        self._receiver: Any = WeightReceiver(self._device)
         return [self._receiver.address]
 
     async def accept(self) -> None:
         self._receiver.accept()
+
+    async def join(self, host: str, port: int, rank: int, size: int, seconds: float) -> None:
+        self._receiver = Channel.join(host, port, rank, size, seconds, self._device)
+
+    async def check(self) -> None:
+        """That it answers is all there is to know."""
 
     async def serves_adapter(self) -> bool:
         """A merged adapter costs nothing while decoding."""

@@ -19,6 +19,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from lightning_rollout.chat.images import Vision, load
 from lightning_rollout.engines.spec import ModelSpec, Result, Watch, sampling_arguments
@@ -85,6 +86,10 @@ class VLLMBackend:
             defaults |= _adapter_arguments(spec.adapter, defaults | options)
         # The context picks the batch limits: the default one would run only 128 sequences at once on any GPU.
         arguments = AsyncEngineArgs(**defaults | options)
+        self._headless = None
+        if arguments.node_rank:  # only workers, which the first node's engine drives
+            self._headless = MultiprocExecutor(arguments.create_engine_config(UsageContext.LLM_CLASS, headless=True))
+            return
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._running: dict[int, bool] = {}  # whether each is being interrupted
         self._adapter = spec.adapter if arguments.enable_lora else None
@@ -96,6 +101,16 @@ class VLLMBackend:
 
     async def accept(self) -> None:
         await self._llm.collective_rpc("rollout_accept")
+
+    async def join(self, *meeting: Any) -> None:
+        await self._llm.collective_rpc("rollout_join", args=meeting)
+
+    async def check(self) -> None:
+        """Through the workers, since the engine's own check would miss one that hangs."""
+        if not self._headless:
+            await self._llm.collective_rpc("check_health")
+        elif self._headless.is_failed:
+            raise EngineError("A worker on this node has died.")
 
     async def serves_adapter(self) -> bool:
         if self._adapter is None:

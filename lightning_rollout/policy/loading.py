@@ -115,6 +115,14 @@ def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key in shared}
 
 
+def check_vocabulary(name: str, tokenizer: Any) -> None:
+    """One of the two may have more special tokens at the end."""
+    ModelSource(name).check()
+    smaller, larger = sorted((load_tokenizer(name).get_vocab(), tokenizer.get_vocab()), key=len)
+    if not smaller.items() <= larger.items():
+        raise InputError(f"{name} has another vocabulary than the policy, so it cannot score its tokens.")
+
+
 def load_tokenizer(name: str, options: dict[str, Any] | None = None, vision: bool = False) -> Any:
     """With `vision`, the processor that holds it."""
     if not name:

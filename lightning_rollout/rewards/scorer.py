@@ -5,9 +5,11 @@ import inspect
 import warnings
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_rollout.errors import InputError, RewardError
+from lightning_rollout.lookup import is_async
 from lightning_rollout.records import Episode, Group
 from lightning_rollout.rewards.functions import Reward
 from lightning_rollout.rewards.time_limit import OutOfTime, call_with_time_limit
@@ -73,7 +75,9 @@ class Scorer:
         """Returns whether the call finished in time."""
         limit, finished = None, True
         try:
-            result = await run_blocking(lambda: call_with_time_limit(call, self._timeout))
+            # An async one needs no help from the trainer's thread, which may be training.
+            blocking = partial(call_with_time_limit, call, self._timeout)
+            result = call() if is_async(reward.func) else await run_blocking(blocking)
             if inspect.isawaitable(result):
                 async with asyncio.timeout(self._timeout) as limit:
                     result = await result

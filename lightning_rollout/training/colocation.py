@@ -3,27 +3,37 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from torch import nn
 
 from lightning_rollout.engines import Engine
+from lightning_rollout.engines.pool import Pool
 from lightning_rollout.errors import InputError
 from lightning_rollout.memory import release_cached_memory
+from lightning_rollout.services import Site
 from lightning_rollout.training.offload import Offload, local, optimized, optimizer_tensors, weight_tensors
-from lightning_rollout.training.strategies import world
+from lightning_rollout.training.strategies import engine_dtype, world
 
 
 class ColocatedEngine:
-    def __init__(self, engine: Engine, model: nn.Module, trainer: Trainer, offload: str | None) -> None:
+    def __init__(
+        self, engine: Engine, model: nn.Module, trainer: Trainer, pool: Pool, site: Site, offload: str | None
+    ) -> None:
         self._engine, self._model, self._trainer, self._offload = engine, model, trainer, offload
         self._device, self._world = trainer.strategy.root_device, world(trainer)
         self._away = Offload(self._device)
         self._borrowed = engine.started  # whoever started it closes it
+        self._pool, self._site, self._own = pool, site, [trainer.global_rank]
+        self.other_engines = range(0, trainer.world_size, engine.team_size)[1:]  # the later ranks that own one
+        pool.add({trainer.global_rank: engine})
+
+    def own_share(self, places: list[int]) -> list[int]:
+        """A team's first rank gets all of its engine's share."""
+        engine, member = divmod(self._trainer.global_rank, self._engine.team_size)
+        return [] if member else places[engine :: 1 + len(self.other_engines)]
 
     def start(self, max_model_len: int, record_routing: bool, processor: Any) -> None:
         engine, trainer = self._engine, self._trainer
@@ -32,15 +42,14 @@ class ColocatedEngine:
                 raise InputError("`replay_routing` needs an engine that was started with `record_routing=True`.")
             engine.forget_base()  # a checkpoint may have changed it
             return
-        log_dir = trainer.log_dir or trainer.default_root_dir
-        log_path = None if "://" in log_dir else Path(log_dir, f"engine-{trainer.global_rank}.log")
+        log_path = self._site.log_dir and self._site.log_dir / f"engine-{trainer.global_rank}.log"
         rank_zero_info(f"Starting the {engine.name} engine" + (f". Its log is {log_path}" if log_path else ""))
         release_cached_memory(self._device)
         # Adam's two moments appear at the first step, and must not take memory that the engine wakes into.
         reserved = 0 if self._offload else self._optimizer_bytes_to_come()
         with self._world.together(), self._making_room():
             self._move_weights_out()
-            settings = (max_model_len, self._dtype(), reserved, log_path)
+            settings = (max_model_len, engine_dtype(trainer), reserved, log_path)
             options = {"device": self._device, "record_routing": record_routing, "processor": processor}
             engine.start(self._model, *settings, **options)
             engine.sleep()  # a resumed run may train before it generates
@@ -72,8 +81,10 @@ class ColocatedEngine:
             with self._world.together():
                 engine.wake_kv_cache()
             lap("wake")
+            self._site.loop.submit(self._pool.resume(self._own)).result()
             yield seconds
             mark = time.perf_counter()
+            self._site.loop.submit(self._pool.pause(self._own)).result()
             with self._world.together():
                 engine.sleep()
         lap("sleep")
@@ -97,14 +108,6 @@ class ColocatedEngine:
     def _move_weights_out(self) -> None:
         if self._offload == "all":
             self._away.move_out(weight_tensors(self._trainer))
-
-    def _dtype(self) -> torch.dtype:
-        precision = str(self._trainer.precision)
-        if precision.startswith(("bf16", "16")):
-            return torch.bfloat16 if precision.startswith("bf16") else torch.float16
-        if self._device.type == "cpu":
-            return torch.float32
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
     def _optimizer_bytes_to_come(self) -> int:
         return sum(

@@ -1,6 +1,6 @@
 """Turns scored groups into micro-batches that carry all that the loss needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from lightning_rollout.algorithms.credit import Trace, assign_credit, moments, w
 from lightning_rollout.algorithms.kl import adapted
 from lightning_rollout.data.packing import Sample, chains, filler, pack
 from lightning_rollout.policy.logprobs import token_logprobs, token_values, uses_trees
-from lightning_rollout.records import ExperienceBatch, Group, MicroBatch, Sampling
+from lightning_rollout.records import Completion, ExperienceBatch, Group, MicroBatch, Sampling
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.strategies import world
 
@@ -30,8 +30,13 @@ class ExperienceMaker:
         self._whole_episodes = own_loss or self.algorithm.needs_whole_episodes
         self.in_use: list[ExperienceBatch] = []  # the minibatches of a rollout that serves several updates
 
-    def make(self, parts: list[list[Group]], max_tokens: int) -> list[ExperienceBatch]:
-        """Each part is an update's minibatch, or all together are the batches that one update accumulates."""
+    def make(
+        self, parts: list[list[Group]], max_tokens: int, probes: Sequence[Completion] = ()
+    ) -> list[ExperienceBatch]:
+        """Each part is an update's minibatch, or all together are the batches that one update accumulates.
+
+        `probes` join the first, and carry no loss.
+        """
         traces = [[self._traces(group) for group in part] for part in parts]
         flat = [[trace for group in part for trace in group] for part in traces]
         if self.algorithm.num_minibatches > 1:
@@ -40,8 +45,8 @@ class ExperienceMaker:
             totals = [self._totals([trace for part in flat for trace in part])] * len(parts)
         numbered: list[_Piece] = []
         batches = [
-            ExperienceBatch(groups, self._pack(part, total, numbered, max_tokens))
-            for groups, part, total in zip(parts, flat, totals, strict=True)
+            ExperienceBatch(groups, self._pack(part, total, numbered, max_tokens, () if place else probes))
+            for place, (groups, part, total) in enumerate(zip(parts, flat, totals, strict=True))
         ]
         microbatches = [microbatch for batch in batches for microbatch in batch]
         self._run_models(microbatches)
@@ -63,12 +68,14 @@ class ExperienceMaker:
         tokens, sequences = map(sum, zip(*world(self._trainer).gather(own), strict=True))
         return Totals(tokens, sequences, self._sampling.max_tokens)
 
-    def _pack(self, traces: list[Trace], totals: Totals, numbered: list[_Piece], max_tokens: int) -> list[MicroBatch]:
+    def _pack(
+        self, traces: list[Trace], totals: Totals, numbered: list[_Piece], max_tokens: int, probes: Sequence[Completion]
+    ) -> list[MicroBatch]:
         kept = [one for one in traces if one.trained and (one.episode.advantage or not self.skips_zero_advantage)]
         # One of each engine's stays: wrong weights make all rewards equal, and the logprob check must see them.
         witnesses = {trace.engine: trace for trace in reversed(traces) if trace.episode.turns}
         kept += [witnesses[engine] for engine in sorted(witnesses.keys() - {trace.engine for trace in kept})]
-        samples = []
+        samples = [Sample([probe], 0.0, 0.0) for probe in probes]
         for trace in kept:
             episode = trace.episode
             weight = self.algorithm.token_weight(episode.num_tokens, totals) if trace.trained else 0.0
@@ -114,6 +121,8 @@ class ExperienceMaker:
                 run("ref_logprobs", lambda microbatch: logprobs(replace(microbatch, sampling=whole)))
         for microbatch in microbatches:
             microbatch.kl_coef = self.kl_coef
+            if policy.reference_service and microbatch.ref_logprobs is None:
+                microbatch.ref_logprobs = torch.zeros_like(microbatch.advantages)
 
     def _estimate_advantages(self, groups: list[list[Trace]]) -> None:
         for group in groups:

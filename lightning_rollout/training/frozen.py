@@ -12,9 +12,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_rollout.chat.images import Vision
-from lightning_rollout.errors import InputError
 from lightning_rollout.policy import prepare
-from lightning_rollout.policy.loading import ModelSource, leaves_base_alone, load_tokenizer
+from lightning_rollout.policy.loading import ModelSource, check_vocabulary, leaves_base_alone
 from lightning_rollout.policy.logprobs import reference_logprobs, token_logprobs
 from lightning_rollout.records import MicroBatch
 from lightning_rollout.training.offload import Offload
@@ -58,9 +57,8 @@ class Reference:
         self._module, self._source = module, None
         if chosen is not None:
             self._source = ModelSource(chosen if isinstance(chosen, nn.Module) else os.fspath(chosen))
-            self._source.check()
-            if not isinstance(chosen, nn.Module) and _differ(load_tokenizer(os.fspath(chosen)), tokenizer):
-                raise InputError(f"{chosen} has another vocabulary than the policy, so it cannot score its tokens.")
+            if not isinstance(chosen, nn.Module):
+                check_vocabulary(os.fspath(chosen), tokenizer)
         elif not _base_is_original(module.model):
             # Now, before a checkpoint is restored.
             self._source = getattr(module, "initial", None) or ModelSource(module.model).copy()
@@ -87,12 +85,6 @@ class Reference:
             return
         with self._frozen.present():
             yield partial(token_logprobs, self._model)
-
-
-def _differ(first: Any, second: Any) -> bool:
-    """One of them may have more special tokens at the end."""
-    smaller, larger = sorted((first.get_vocab(), second.get_vocab()), key=len)
-    return not smaller.items() <= larger.items()
 
 
 def _base_is_original(model: nn.Module) -> bool:

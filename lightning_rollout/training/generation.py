@@ -1,69 +1,87 @@
-"""A rank's turn at generating: the engine and the reward models come in, collect, and leave again."""
+"""A rank's turn at generating: the engines and the reward models come in, collect, and leave again."""
 
+import time
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import wait
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_rollout.background import BackgroundLoop
 from lightning_rollout.collector import Collector, Order
 from lightning_rollout.engines import Engine
+from lightning_rollout.engines.fleet import Fleet
 from lightning_rollout.engines.pool import Pool
-from lightning_rollout.records import Group, Prompt, Sampling
+from lightning_rollout.errors import EngineError
+from lightning_rollout.records import Completion, Group, Prompt, Sampling
 from lightning_rollout.rewards.model import RewardModel
 from lightning_rollout.rewards.scorer import Scorer
+from lightning_rollout.services import Service, Site
 from lightning_rollout.training.colocation import ColocatedEngine
+from lightning_rollout.training.dedicated import DedicatedEngines
 from lightning_rollout.training.display import generation_bar
 from lightning_rollout.training.frozen import Frozen
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.strategies import world
 from lightning_rollout.workflows.player import Player
 
+Choose = Callable[[set[int]], list[int] | None]  # of all ranks' finished places: those to take, or None to wait
+_TICK = 0.02
+
 
 @dataclass
 class Turn:
-    """One wake of the engine, and what it has collected on this rank."""
+    """One wake of the engines, and what it has collected on this rank."""
 
     generation: "Generation"
     order: Order
     groups: list[Group] = field(default_factory=list)
+    probes: list[Completion] = field(default_factory=list)
     seconds: Counter[str] = field(default_factory=Counter)
 
     def collect(self, prompts: dict[int, Prompt]) -> dict[int, Group]:
-        """All ranks give the same prompts, by their places. Each gets the groups of those that fell to its engine."""
-        generation = self.generation
-        trainer, places = generation.trainer, generation.own_share(list(prompts))
-        with world(trainer).together(), generation_bar(trainer, len(places) * self.order.num_generations) as advance:
-            groups, seconds = generation.collector.collect([prompts[place] for place in places], self.order, advance)
-        self.groups += groups
-        self.seconds.update(seconds)
-        return dict(zip(places, groups, strict=True))
+        """All ranks give the same prompts, by their places. Each gets the groups of those that fell to it."""
+        return self.finish(self.start(prompts))[1]
+
+    def start(self, prompts: dict[int, Prompt]) -> dict[int, Future[Group]]:
+        places = self.generation.engines.own_share(list(prompts))
+        started = self.generation.collector.start([prompts[place] for place in places], self.order)
+        return dict(zip(places, started, strict=True))
+
+    def finish(
+        self, running: dict[int, Future[Group]], choose: Choose | None = None
+    ) -> tuple[list[int], dict[int, Group]]:
+        """Waits for all, or for those that `choose` names. Returns their places, and this rank's groups among them."""
+        generation, began = self.generation, time.perf_counter()
+        collector, ranks = generation.collector, world(generation.trainer)
+        episodes = sum(not one.done() for one in running.values()) * self.order.num_generations
+        with generation_bar(generation.trainer, episodes) as advance, collector.counting(advance):
+            chosen = generation.wait(running, choose)
+        groups = {place: running[place].result() for place in chosen if place in running}
+        with ranks.together():
+            collector.review(list(groups.values()), self.order)
+        self.groups += groups.values()
+        generated = max(began, collector.generated_at)
+        self.seconds.update({"generate": generated - began, "reward": time.perf_counter() - generated})
+        return chosen, groups
 
 
 @dataclass
 class Generation:
     trainer: Trainer
     policy: Policy
-    engine: Engine
+    engine: Engine | Fleet
     player: Player
     scorer: Scorer
     offload: str | None
     started: bool = False
     _cleanup: ExitStack = field(default_factory=ExitStack)
-
-    @property
-    def other_engines(self) -> range:
-        """The ranks after the first that own one."""
-        return range(0, self.trainer.world_size, self.engine.team_size)[1:]
-
-    def own_share(self, places: list[int]) -> list[int]:
-        """A team's first rank gets all of its engine's share."""
-        engine, member = divmod(self.trainer.global_rank, self.engine.team_size)
-        return [] if member else places[engine :: 1 + len(self.other_engines)]
 
     def start(self, max_model_len: int, record_routing: bool) -> None:
         """When the model is on its device and a checkpoint has been restored."""
@@ -72,28 +90,75 @@ class Generation:
         device, funcs = trainer.strategy.root_device, [reward.func for reward in self.scorer.rewards]
         models = {func.model.to(device) for func in funcs if isinstance(func, RewardModel)}
         self._reward_models = [keep(closing(Frozen(model, device, bool(self.offload)))) for model in models]
-        self._colocated = keep(closing(ColocatedEngine(self.engine, policy.model, trainer, self.offload)))
+        self.loop, self.pool = keep(closing(BackgroundLoop())), Pool()
+        log_dir, devices = (
+            trainer.log_dir or trainer.default_root_dir,
+            getattr(trainer.strategy, "parallel_devices", []),
+        )
+        folder = None if "://" in log_dir else Path(log_dir).absolute()
+        site = Site(device, devices or [device], self.loop, folder, policy.codec.tokenizer)
+        self.engines: ColocatedEngine | DedicatedEngines = (
+            DedicatedEngines(self.engine, policy.model, trainer, self.pool, site)
+            if isinstance(self.engine, Fleet)
+            else ColocatedEngine(self.engine, policy.model, trainer, self.pool, site, self.offload)
+        )
+        keep(closing(self.engines))
+        with world(trainer).together():
+            for part in {id(part): part for part in (policy.reference_service, *funcs)}.values():
+                if self._collects and isinstance(part, Service):
+                    keep(closing(part)).start(site)
         with self._reward_models_present():  # so that the engine leaves room for them
-            self._colocated.start(max_model_len, record_routing, policy.codec.vision and policy.codec.vision.processor)
-        self.loop, self.pool = keep(closing(BackgroundLoop())), Pool({trainer.global_rank: self.engine})
-        self._cleanup.callback(lambda: wait([self.loop.submit(self.player.close())], timeout=5))
-        self.collector, self.started = Collector(self.loop, self.pool, self.player, self.scorer, policy.algorithm), True
+            self.engines.start(max_model_len, record_routing, policy.codec.vision and policy.codec.vision.processor)
+        parts = (self.player, self.scorer, policy.algorithm, policy.reference_service)
+        self.collector, self.started = Collector(self.loop, self.pool, *parts), True
+        self._cleanup.callback(lambda: wait([self.loop.submit(self.collector.close())], timeout=5))
 
     @contextmanager
-    def turn(self, sampling: Sampling, count: int, seed: int) -> Iterator[Turn]:
+    def turn(self, sampling: Sampling, count: int, seed: int, probe: bool = False) -> Iterator[Turn]:
+        """With `probe`, each engine also samples a few tokens under the new weights, for the logprob check."""
         trainer = self.trainer
         state = SimpleNamespace(
             global_step=trainer.global_step, max_steps=trainer.max_steps, epoch=trainer.current_epoch
         )
-        turn, own = Turn(self, Order(sampling, count, seed, trainer.training, state)), [trainer.global_rank]
-        with self._reward_models_present(), self._colocated.awake() as engine_seconds:
-            self.loop.submit(self.pool.resume(own)).result()
+        turn = Turn(self, Order(sampling, count, seed, trainer.training, state))
+        with self._reward_models_present(), self.engines.awake() as engine_seconds:
+            probes = self.loop.submit(self.collector.probe(turn.order, probe and self._collects))
             yield turn
-            self.loop.submit(self.pool.pause(own)).result()
+            with world(trainer).together():
+                turn.probes = probes.result()
         turn.seconds.update(engine_seconds)
+
+    def wait(self, running: dict[int, Future[Any]], choose: Choose | None = None) -> list[int]:
+        """All ranks wait together, and run their sync rewards meanwhile. If every engine dies, it brings them back."""
+        ranks, finished, failures = world(self.trainer), set[int](), list[BaseException]()
+
+        def note(place: int, future: Future[Any]) -> None:
+            if failure := EngineError("The work was cancelled.") if future.cancelled() else future.exception():
+                failures.append(failure)
+            finished.add(place)
+            self.loop.wake_helper()
+
+        for place, future in running.items():
+            future.add_done_callback(partial(note, place))
+        seconds = 0.0 if choose else None
+        while True:
+            with ranks.together():
+                self.loop.help(lambda: len(finished) == len(running) or bool(failures) or self.pool.stalled, seconds)
+                for failure in failures:
+                    raise failure
+            reports, seconds = ranks.gather((set(finished), self.pool.stalled)), _TICK if choose else None
+            done = set[int]().union(*(own for own, _ in reports))
+            if isinstance(self.engines, DedicatedEngines) and reports[0][1]:
+                self.engines.sync()
+            elif (chosen := choose(done) if choose else sorted(done)) is not None:
+                return chosen
 
     def close(self) -> None:
         self._cleanup.close()
+
+    @property
+    def _collects(self) -> bool:
+        return bool(self.engines.own_share(list(range(self.trainer.world_size))))
 
     @contextmanager
     def _reward_models_present(self) -> Iterator[None]:

@@ -23,6 +23,7 @@ from lightning_rollout.training.generation import Turn
 from lightning_rollout.training.reporter import evaluation_stage
 from lightning_rollout.training.serving import Serving
 from lightning_rollout.training.strategies import uses_deepspeed, world
+from lightning_rollout.training.window import Window
 
 # All ranks' prompts, this rank's groups by their places among those, and how many prompts each batch has.
 Gathered = tuple[list[Prompt], dict[int, Group], list[int]]
@@ -36,6 +37,7 @@ class Rollouts:
     maker: ExperienceMaker
     seed: int
     serving: Serving | None
+    window: Window | None
 
 
 @dataclass
@@ -105,7 +107,7 @@ class TrainingLoader(ABC):
             parts = [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         own = ({place: groups[place] for place in part if place in groups} for part in parts)
         balanced = [balance(world(self.trainer), prompts, part, maker.skips_zero_advantage) for part in own]
-        return maker.make(balanced, self.max_tokens_per_microbatch)
+        return maker.make(balanced, self.max_tokens_per_microbatch, turn.probes)
 
     @abstractmethod
     def _gather(self, turn: Turn, first: int, count: int) -> Gathered:
@@ -125,12 +127,20 @@ class PromptLoader(TrainingLoader):
 
     @override
     def _gather(self, turn: Turn, first: int, count: int) -> Gathered:
-        places = (divmod(number, self._batches_of_prompts()) for number in range(first, first + count))
-        batches = [self.order.batch(*place, self.prompts_per_step, self.rollouts.seed) for place in places]
-        prompts = [prompt for batch in batches for prompt in batch]
-        groups = turn.collect(dict(enumerate(prompts)))
+        order, size, seed = self.order, self.prompts_per_step, self.rollouts.seed
+        places = [divmod(number, self._batches_of_prompts()) for number in range(first, first + count)]
+        if window := self.rollouts.window:
+            start = places[0][0] * len(order) + places[0][1] * size
+            prompts, groups = window.take(
+                turn, lambda place: order.batch(*divmod(place, len(order)), 1, seed)[0], start, count * size
+            )
+            sizes = [size] * (count - 1) + [len(prompts) - size * (count - 1)]
+        else:
+            batches = [order.batch(*place, size, seed) for place in places]
+            prompts, sizes = [prompt for batch in batches for prompt in batch], list(map(len, batches))
+            groups = turn.collect(dict(enumerate(prompts)))
         self._resample(prompts, groups, turn, first)
-        return prompts, groups, list(map(len, batches))
+        return prompts, groups, sizes
 
     def _resample(self, prompts: list[Prompt], groups: dict[int, Group], turn: Turn, number: int) -> None:
         """Dynamic sampling: a prompt whose rewards are all equal gives its place to another, up to a limit."""

@@ -15,6 +15,7 @@ from lightning_rollout.policy import prepare
 from lightning_rollout.policy.fusion import fuse
 from lightning_rollout.policy.loading import has_vision, load_tokenizer
 from lightning_rollout.policy.routing import expert_layers
+from lightning_rollout.services import ReferenceService
 from lightning_rollout.training.frozen import Reference
 from lightning_rollout.training.strategies import shards_weights, uses_deepspeed
 from lightning_rollout.weights.export import unwrap
@@ -52,8 +53,12 @@ class Policy:
             raise InputError("`compile_layers` cannot be used with ZeRO-3, which gathers weights inside each layer.")
         if algorithm.critic and self.critic is None:
             raise InputError(f"The algorithm needs a critic, and {type(module).__name__} has no `self.critic`.")
-        fitting = trainer.state.fn == "fit"
-        self.reference = Reference(module, algorithm.reference, tokenizer) if algorithm.beta and fitting else None
+        self.reference = self.reference_service = None
+        if algorithm.beta and trainer.state.fn == "fit":
+            if isinstance(algorithm.reference, ReferenceService):
+                self.reference_service = algorithm.reference
+            else:
+                self.reference = Reference(module, algorithm.reference, tokenizer)
         self.context_length: int | None = getattr(base.config.get_text_config(), "max_position_embeddings", None)
         self._buffers = [buffer for one in self.models for buffer in prepare.fp32_buffers(one)]
 

@@ -32,9 +32,13 @@ class Reporter:
     def begin_rollout(self) -> None:
         self._step_began, self._training_began, self._unchecked = time.perf_counter(), None, []
 
-    def collected(self, trainer: Trainer, groups: list[Group], seconds: dict[str, float]) -> None:
+    def collected(
+        self, trainer: Trainer, groups: list[Group], seconds: dict[str, float], engines: dict[int, dict[str, float]]
+    ) -> None:
         self._rollout = metrics_by_set(trainer, groups) | {"weights/version": float(trainer.global_step)}
         self._step = {f"time/{phase}": value for phase, value in seconds.items()}
+        for index, metrics in world(trainer).gather(engines)[0].items():
+            self._step |= {f"engines/{index}/{name}": float(value) for name, value in metrics.items()}
         self._collected_at = time.perf_counter()
         if self._table_interval and trainer.global_step % self._table_interval == 0:
             log_completions(trainer, "completions", groups)

@@ -13,7 +13,6 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
-from lightning_rollout.collector import set_advantages
 from lightning_rollout.errors import EngineError, InputError
 from lightning_rollout.proxy.endpoint import Endpoint
 from lightning_rollout.records import Group, Prompt, Sampling
@@ -29,10 +28,6 @@ class Serving:
     def __init__(self, trainer: Trainer, endpoint: Endpoint, generation: Generation, sampling: Sampling) -> None:
         from lightning_rollout.proxy.server import Server
 
-        if not generation.policy.algorithm.importance_sampling_mode:
-            raise InputError(
-                "Outside agents' calls may be from earlier weights, which needs `importance_sampling_mode`."
-            )
         self._trainer, self._endpoint, self._generation, self._sampling = trainer, endpoint, generation, sampling
         self._folder = Path(trainer.log_dir or trainer.default_root_dir).absolute()
         self._server = Server(endpoint) if trainer.is_global_zero else None
@@ -44,31 +39,30 @@ class Serving:
     def take(self, count: int) -> list[Group]:
         """All ranks call it while their engines are awake, and the first gets the groups."""
         generation, ranks = self._generation, world(self._trainer)
-        loop, pool, stored = generation.loop, generation.pool, []
+        loop, pool = generation.loop, generation.pool
         with ranks.together():
             if self._server and not self._recorder:
                 self._start()
-        with ranks.together():
-            if not self._server:
-                serve_first_rank(ranks, loop, pool)
-            else:
-                done = loop.submit(self._wait_for(count))
-                if ranks.size > 1:
-                    relay_until(done, ranks, self._relays)
-                stored = done.result()
+        waiting = {0: loop.submit(self._wait_for(count))} if self._server else {}
+        if generation.engines.other_engines:
+            relay_until(waiting[0], ranks, self._relays) if waiting else serve_first_rank(ranks, loop, pool)
+        generation.wait(waiting)
+        stored = waiting[0].result() if waiting else []
         self._trained, self._taken_at_step = self._taken, self._trainer.global_step
         self._store_id, self._taken = ranks.gather((self._store_id, stored[-1].number if stored else 0))[0]
-        groups = []
-        for number, task, episodes in stored:
-            groups.append(Group(Prompt(number - 1, task, {}, episodes[0].turns[0].prompt_ids), episodes))
-            set_advantages(groups[-1], generation.policy.algorithm, self._sampling.max_tokens)
+        groups = [
+            Group(Prompt(one.number - 1, one.task, {}, one.episodes[0].turns[0].prompt_ids), one.episodes)
+            for one in stored
+        ]
+        completing = (generation.collector.complete(group, self._sampling) for group in groups)
+        generation.wait(dict(enumerate(map(loop.submit, completing))))
         if generation.policy.algorithm.compares_samples and any(len(group.episodes) == 1 for group in groups):
             warnings.warn("A task was committed with one episode, which has nothing to be compared with.", stacklevel=1)
         return groups
 
     def close(self) -> None:
         if self._recorder:
-            self._generation.loop.run(self._stop())
+            self._generation.loop.submit(self._stop()).result()
         if self._server:
             self._server.close()
         self._recorder = self._endpoint.url = None
@@ -98,7 +92,7 @@ class Serving:
                 raise InputError("The checkpoint is from a run with another store. Set the endpoint's `store` to that.")
             on_error.pop_all()
         self._store_id, (key, source) = store.id, self._key()
-        self._relays = {rank: Relay() for rank in generation.other_engines}
+        self._relays = {rank: Relay() for rank in generation.engines.other_engines}
         speaker = Speaker(generation.player.dialogue, pool.generate, self._sampling, generation.player.context_length)
         self._recorder = Recorder(speaker, pool, store, key, self._taken, endpoint.retention_days * 86400)
         generation.loop.call(partial(pool.add, self._relays))

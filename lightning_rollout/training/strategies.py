@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import (
     DDPStrategy,
@@ -28,6 +29,15 @@ def shards_weights(trainer: Trainer) -> bool:
     if isinstance(strategy, DeepSpeedStrategy):
         return strategy.zero_stage_3
     return isinstance(strategy, FSDPStrategy | ModelParallelStrategy)
+
+
+def engine_dtype(trainer: Trainer) -> torch.dtype:
+    precision = str(trainer.precision)
+    if precision.startswith(("bf16", "16")):
+        return torch.bfloat16 if precision.startswith("bf16") else torch.float16
+    if trainer.strategy.root_device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 def prepare_strategy(trainer: Trainer) -> None:

@@ -35,8 +35,10 @@ class Export:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.layout, self._device = Layout(model), device
         entries: dict[int, tuple[str, Tensor, Any]] = {}
+        self.tied_names: dict[str, str] = {}  # a tied weight comes once, under its first name
         for entry in _walk(unwrap(model), ""):
-            entries.setdefault(id(entry[1]), entry)  # tied weights come once, under their first name
+            if (first := entries.setdefault(id(entry[1]), entry)) is not entry:
+                self.tied_names[first[0]] = entry[0]
         self._entries = list(entries.values())
         self._adapted = {name.removesuffix(".weight"): layer for name, _, layer in self._entries if _active(layer)}
 
@@ -54,9 +56,24 @@ class Export:
             return None
         return Adapter(max(layer.r[_active(layer)[0]] for layer in layers), tuple(self._adapted))
 
+    def contents(self, dtype: torch.dtype) -> list[tuple[str, torch.Size, torch.dtype]]:
+        """What `weights` will yield."""
+        return [
+            (name, self.layout.shape(tensor), dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
+            for name, tensor, _ in self._entries
+        ]
+
+    def size(self, dtype: torch.dtype) -> int:
+        return sum(shape.numel() * own.itemsize for _, shape, own in self.contents(dtype))
+
+    def loads(self, dtype: torch.dtype, served: bool, send_base: bool) -> dict[str, Iterator[Shard]]:
+        """By the backend's method, what brings an engine up to date. If the adapter is not `served`, it is merged."""
+        loads = {"load_weights": self.weights(dtype, merged=not served)} if send_base or not served else {}
+        return loads | ({"load_adapter": self.adapter_weights(dtype)} if served else {})
+
     def weights(self, dtype: torch.dtype, merged: bool = True) -> Iterator[Shard]:
-        for name, tensor, layer in self._entries:
-            shard = self.layout.shard(name, tensor, dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
+        for (name, tensor, layer), (*_, own_dtype) in zip(self._entries, self.contents(dtype), strict=True):
+            shard = self.layout.shard(name, tensor, own_dtype)
             yield self._merge(shard, layer) if merged and _active(layer) else shard
 
     def adapter_weights(self, dtype: torch.dtype) -> Iterator[Shard]:

@@ -11,6 +11,8 @@ from lightning_rollout.weights.shards import Shard
 
 ALIGNMENT = 256
 
+Destination = Callable[[str, torch.Size, torch.dtype], Tensor]
+
 
 class Piece(NamedTuple):
     """Elements `start` to `stop` of a flattened tensor, at a byte offset in a buffer."""
@@ -27,6 +29,9 @@ class Piece(NamedTuple):
 
     def of(self, whole: Tensor) -> Tensor:
         return whole.detach().view(-1)[self.start : self.stop]
+
+
+Bucket = tuple[list[Piece], Tensor]  # and the bytes that they are in
 
 
 def align(size: int) -> int:
@@ -72,3 +77,30 @@ def fill(
                 break
     complete(buffer[:offset])
     yield pieces, True
+
+
+class Buckets:
+    """Weights through one buffer, once. `contents` names the model's, with their shapes and types."""
+
+    def __init__(self, buffer: Tensor, shards: Iterable[Shard], group: Any, contents: Sequence[Any] = ()) -> None:
+        self._buffer, self._filled, self.contents = buffer, fill([buffer], shards, group), contents
+
+    def __iter__(self) -> Iterator[Bucket]:
+        return self
+
+    def __next__(self) -> Bucket:
+        pieces, _ = next(self._filled)
+        return pieces, self._buffer[: pieces[-1].offset + pieces[-1].view(self._buffer).nbytes if pieces else 0]
+
+
+def assemble(
+    buckets: Iterable[Bucket], destination: Destination, copy: Callable[[Tensor, Tensor], object] = Tensor.copy_
+) -> Iterator[tuple[str, Tensor]]:
+    """Copies each weight into the contiguous tensor that `destination` gives, and yields it when whole."""
+    for pieces, buffer in buckets:
+        for piece in pieces:
+            if piece.start == 0:
+                target = destination(piece.name, piece.shape, piece.dtype)
+            copy(piece.of(target), piece.view(buffer))
+            if piece.stop == target.numel():
+                yield piece.name, target

@@ -3,17 +3,19 @@
 import copy
 import os
 import tempfile
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from lightning_rollout.errors import InputError
 from lightning_rollout.weights.architecture import architecture
 from lightning_rollout.weights.export import WRAPPED_AS, Export, peel, unwrap
-from lightning_rollout.weights.filling import fill
+from lightning_rollout.weights.filling import Buckets, assemble
 from lightning_rollout.weights.shards import Shard
 
 _BUFFER_BYTES = 128 << 20
@@ -48,19 +50,33 @@ def save_model(model: nn.Module, folder: Path, device: torch.device, writes: boo
             _skeleton(model, dtype).save_pretrained(folder, state_dict=state)
 
 
+def write_weights(buckets: Buckets, folder: Path, also_as: dict[str, str]) -> None:
+    """One file under the names that the model has in memory, for a running engine to read."""
+    tensors = _on_disk(buckets, folder)
+    save_file(
+        tensors | {second: tensors[name].clone() for name, second in also_as.items()}, folder / "model.safetensors"
+    )
+    (folder / "model.safetensors").chmod(0o644)  # the folder decides who can read it
+
+
 def _gathered(shards: Iterable[Shard], group: Any, device: torch.device, spill: Path | None) -> dict[str, Tensor]:
-    """Whole tensors in unnamed files, which the system can page out. Without `spill`, it only helps to gather."""
-    buffer, tensors = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device), {}
-    for pieces, _ in fill([buffer], shards, group):
-        for piece in pieces if spill else ():
-            if piece.start == 0:
-                with tempfile.NamedTemporaryFile(dir=spill) as file:
-                    # Claimed first, because a full disk under a mapping kills the process without a word.
-                    os.posix_fallocate(file.fileno(), 0, max(1, piece.shape.numel() * piece.dtype.itemsize))
-                    flat = torch.from_file(file.name, True, piece.shape.numel(), dtype=piece.dtype)
-                tensors[piece.name] = flat.view(piece.shape)
-            piece.of(tensors[piece.name]).copy_(piece.view(buffer))
-    return tensors
+    """Without `spill`, it only helps to gather."""
+    buckets = Buckets(torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device), shards, group)
+    if spill is None:
+        deque(buckets, maxlen=0)
+    return _on_disk(buckets, spill) if spill else {}
+
+
+def _on_disk(buckets: Buckets, folder: Path) -> dict[str, Tensor]:
+    """Whole tensors in unnamed files, which the system can page out."""
+
+    def mapped(_: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            # Claimed first, because a full disk under a mapping kills the process without a word.
+            os.posix_fallocate(file.fileno(), 0, max(1, shape.numel() * dtype.itemsize))
+            return torch.from_file(file.name, True, shape.numel(), dtype=dtype).view(shape)
+
+    return dict(assemble(buckets, mapped))
 
 
 def _skeleton(model: nn.Module, dtype: torch.dtype) -> Any:

@@ -8,7 +8,7 @@ import socket
 import struct
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from multiprocessing.connection import Connection
@@ -19,13 +19,11 @@ from torch import Tensor
 
 from lightning_rollout.errors import EngineError
 from lightning_rollout.weights.cuda_ipc import CudaMemory
-from lightning_rollout.weights.filling import align, fill
+from lightning_rollout.weights.filling import Bucket, Destination, align, assemble, fill
 from lightning_rollout.weights.shards import Shard
 from lightning_rollout.weights.shared_memory import SharedMemory
 
 BUFFERS = 2
-
-Destination = Callable[[str, torch.Size, torch.dtype], Tensor]
 
 
 def _memory_type(device: torch.device) -> type[CudaMemory] | type[SharedMemory]:
@@ -81,16 +79,13 @@ class WeightReceiver:
         self._memory = _memory_type(self._device).open(self._connection, size, self._device)
 
     def receive(self, destination: Destination) -> Iterator[tuple[str, Tensor]]:
-        """Copies each weight into the contiguous tensor that `destination` gives, and yields it when whole."""
+        return assemble(self._buckets(), destination, self._memory.copy)
+
+    def _buckets(self) -> Iterator[Bucket]:
         buffers = self._memory.tensor.chunk(BUFFERS)
         for turn in count():
             pieces, last = self._connection.recv()
-            for piece in pieces:
-                if piece.start == 0:
-                    target = destination(piece.name, piece.shape, piece.dtype)
-                self._memory.copy(piece.of(target), piece.view(buffers[turn % BUFFERS]))
-                if piece.stop == target.numel():
-                    yield piece.name, target
+            yield pieces, buffers[turn % BUFFERS]
             self._memory.fence()
             self._connection.send(None)
             if last:

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from lightning_rollout.errors import EngineError
 from lightning_rollout.weights import vllm_adapter
+from lightning_rollout.weights.broadcast import Channel
 from lightning_rollout.weights.staging import WeightReceiver
 
 
@@ -30,17 +31,21 @@ class StagingWorkerExtension:
     """vLLM mixes this into its worker class. The calls used here are the same from 0.32 to 0.36."""
 
     device: torch.device
+    rank: int
     get_model: Any
     model_config: Any
     model_runner: Any
     reload_weights: Any
 
     def rollout_listen(self) -> str:
-        self._rollout_receiver = WeightReceiver(self.device)
-        return self._rollout_receiver.address
+        self._rollout_receiver: Any = WeightReceiver(self.device)
+        return str(self._rollout_receiver.address)
 
     def rollout_accept(self) -> None:
         self._rollout_receiver.accept()
+
+    def rollout_join(self, host: str, port: int, first_rank: int, size: int, seconds: float) -> None:
+        self._rollout_receiver = Channel.join(host, port, first_rank + self.rank, size, seconds, self.device)
 
     def rollout_load_weights(self) -> None:
         with self._rollout_receiver.hanging_up_on_error():

@@ -1,6 +1,5 @@
 """Plays an episode, by a workflow or as a single turn, and keeps count of those that fail."""
 
-import inspect
 import traceback
 import warnings
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,7 +10,7 @@ from lightning_rollout.chat.codec import ChatFormat, Codec, naming_row
 from lightning_rollout.chat.dialogue import Dialogue, Histories
 from lightning_rollout.data.sources import Table
 from lightning_rollout.errors import InputError, WorkflowError
-from lightning_rollout.lookup import find
+from lightning_rollout.lookup import find, is_async
 from lightning_rollout.records import Episode, Group, Prompt, Request, Sampling, derive_seed
 from lightning_rollout.workflows.generate import Generate, Limits, finite_reward
 from lightning_rollout.workflows.speaker import Sample, Speaker
@@ -38,10 +37,8 @@ class Player:
             listed = [tools] if isinstance(tools, str) or callable(tools) else tools or ()
             found = [find(tool, "tool") for tool in listed]
             self.workflow = self._tool_use = ToolUse(found, find(environment_factory, "environment"))
-        elif workflow is not None:
-            call = self.workflow if inspect.isroutine(self.workflow) else type(self.workflow).__call__
-            if not (inspect.iscoroutinefunction(self.workflow) or inspect.iscoroutinefunction(call)):
-                raise InputError(f"`workflow` must be an async function of a row and `generate`, not {workflow!r}.")
+        elif workflow is not None and not is_async(self.workflow):
+            raise InputError(f"`workflow` must be an async function of a row and `generate`, not {workflow!r}.")
         self.gives_rewards = self._tool_use.gives_rewards if self._tool_use else workflow is not None
         self._has_finished = False
 

@@ -1,0 +1,9 @@
+_target_: lightning_rollout.RemoteEngine
+urls: ???
+folder: null
+api_key_env: VLLM_API_KEY
+min_serving: 0
+max_restarts: 3
+health_timeout: 120.0
+start_timeout: 1800.0
+dtype: null

@@ -1,0 +1,66 @@
+"""JSON over HTTP to an OpenAI-compatible server. Its key is read from the environment for each call, and never kept."""
+
+import json
+import os
+from typing import Any
+from urllib.parse import urlsplit
+
+from lightning_rollout.errors import EngineError, EngineLostError, InputError, PassingError
+
+_PASSING = (408, 409, 429, 500, 502, 503, 504)
+_LONGEST_WAIT = 60.0
+
+
+class HttpClient:
+    """For one event loop. `url` may end in /v1, and paths start from before that."""
+
+    def __init__(self, url: str, api_key_env: str | None) -> None:
+        parts = urlsplit(url if isinstance(url, str) else "")
+        if parts.username or parts.password or parts.query:
+            raise InputError("A server's URL is logged and saved, so it cannot hold a key. Use `api_key_env`.")
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise InputError(f"A server's URL must begin with http:// or https://, not {url!r}.")
+        if api_key_env is not None and not (api_key_env.isidentifier() and api_key_env.isupper()):
+            raise InputError("`api_key_env` is the name of an environment variable, such as MY_KEY, and not the key.")
+        self.url, self._key_variable = url.rstrip("/"), api_key_env
+        self._session: Any = None
+
+    async def call(self, path: str, body: Any = None, seconds: float | None = None) -> Any:
+        """A GET, or with a `body` a POST. A path without a leading slash is relative to the OpenAI routes."""
+        import aiohttp
+
+        if self._session is None:
+            # Servers drop an idle connection after 5 s, and one that is used just then would fail.
+            self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3))
+        key = os.environ.get(self._key_variable or "", "").strip()
+        api = self.url if urlsplit(self.url).path else f"{self.url}/v1"
+        url = self.url.removesuffix("/v1") + path if path.startswith("/") else f"{api}/{path}"
+        options = {"json": body, "timeout": aiohttp.ClientTimeout(seconds), "allow_redirects": False}
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST", url, headers=headers, **options
+            ) as reply:
+                text = await reply.text(errors="replace")
+        except aiohttp.ClientConnectorError as error:
+            raise EngineLostError(f"{url} cannot be reached: {error.strerror}") from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise PassingError(f"{url} did not answer: {type(error).__name__}") from None
+        if reply.status == 200:
+            try:
+                return json.loads(text) if text else None
+            except ValueError:
+                pass
+        message = f"{url} answered {reply.status}: {(text.replace(key, '***') if key else text)[:500]}"
+        if reply.status in _PASSING:
+            wait = reply.headers.get("Retry-After", "")
+            raise PassingError(message, min(float(wait), _LONGEST_WAIT) if wait.isdecimal() else 0.0)
+        raise EngineError(message)
+
+    async def first_model(self) -> dict[str, Any]:
+        return dict((await self.call("models", seconds=30))["data"][0])
+
+    async def close(self) -> None:
+        if self._session:
+            session, self._session = self._session, None
+            await session.close()

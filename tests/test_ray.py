@@ -1,0 +1,168 @@
+"""Real Ray, with two nodes on this machine."""
+
+import asyncio
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning as L
+import psutil
+import pytest
+import ray
+
+from lightning_rollout import RayEngine, RayReference, RayRewardModel, RewardModel, TransformersEngine, make_algorithm
+from lightning_rollout.cluster.ray_engine import RayReplica
+from lightning_rollout.errors import EngineError
+from tests import strategies, tiny
+from tests.runs import fit, make_module
+from tests.servers import free_port, two_ray_nodes
+from tests.test_strategies import ENVIRONMENT, SCRIPT, reports
+
+GAP = "sampling/sampling_logp_difference/mean"
+
+
+@pytest.fixture(scope="module")
+def address():
+    with two_ray_nodes() as address:
+        yield address
+
+
+def on_ray(address, replicas=2, **options):
+    return RayEngine(replicas, address, backend="transformers", buffer_bytes=20_000, **options)
+
+
+def engine_process(replica):
+    return psutil.Process(ray.get(replica.hosts[0].pid.remote())).children()[0]
+
+
+def test_asynchronous_training_learns_within_its_bound_while_one_engine_always_serves(address, monkeypatch):
+    def load(self, replicas, *args):
+        loading.append((len(replicas), sum(one.serving for one in pool().members.values())))
+        return original(self, replicas, *args)
+
+    class Watch(L.Callback):
+        def setup(self, trainer, *_, **__):
+            self.rollout = trainer.callbacks[0]
+
+        def on_train_batch_start(self, *_):
+            overlapping.append(sum(len(one.running) for one in pool().members.values()))
+
+    def pool():
+        return watch.rollout._generation.pool
+
+    original, loading, overlapping, watch = RayEngine.load, [], [], Watch()
+    monkeypatch.setattr(RayEngine, "load", load)
+    data, rollout = {"train": tiny.make_rows(200), "val": tiny.make_rows(4)}, {"max_staleness": 2, "num_generations": 8}
+    run = fit(
+        on_ray(address, min_serving=1),
+        data=data,
+        rollout=rollout,
+        callbacks=[watch],
+        max_steps=25,
+        val_check_interval=10,
+    )
+    assert run.metrics[-1]["reward"] > run.metrics[0]["reward"] + 0.4
+    assert max(metrics["weights/staleness"] for metrics in run.metrics) in (1, 2) and any(overlapping)
+    assert set(loading[1:]) == {(1, 1)}
+    assert all(
+        run.metrics[-1][f"engines/{index}/{name}"] > 0
+        for index in range(2)
+        for name in ("requests", "version", "latency_p99")
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Engine . failed")
+def test_a_killed_and_a_hung_engine_lose_no_prompt_and_are_replaced_with_current_weights(address, monkeypatch):
+    """The second fault comes while the first engine is still away, so for a moment there is none."""
+
+    async def generate(self, request, watch=None):
+        answer = asyncio.ensure_future(original(self, request, watch))
+        try:
+            if self.version in faults and self not in victims:
+                victims.append(self)
+                fault = faults.pop(self.version)
+                (await asyncio.to_thread(engine_process, self)).send_signal(fault)
+                await original(self, request, watch)
+            return await answer
+        finally:
+            answer.cancel()
+
+    original, faults, victims = RayReplica.generate, {1: signal.SIGKILL, 2: signal.SIGSTOP}, []
+    monkeypatch.setattr(RayReplica, "generate", generate)
+    data = {"train": tiny.make_rows(20), "shuffle": False}
+    with pytest.warns(UserWarning, match="failed, and is replaced") as caught:
+        run = fit(on_ray(address, health_timeout=8), make_module(learning_rate=0.03), data, max_steps=5)
+    assert {"process is gone", "did not answer"} == {
+        words for one in caught for words in ("process is gone", "did not answer") if words in str(one.message)
+    }
+    assert run.rows == [list(range(start, start + 4)) for start in range(0, 20, 4)] and len(run.episodes) == 80
+    assert [metrics["weights/staleness"] for metrics in run.metrics] == [0] * 5
+    assert max(metrics[GAP] for metrics in run.metrics) < 1e-4
+
+
+def test_one_vllm_engine_spans_both_nodes_and_takes_only_the_adapter(address, monkeypatch):
+    def load(self, replicas, method, buckets):
+        loads.append(method)
+        return original(self, replicas, method, buckets)
+
+    original, loads = RayEngine.load, []
+    monkeypatch.setattr(RayEngine, "load", load)
+    engine = RayEngine(1, address, 2, "vllm", tensor_parallel_size=2, kv_cache_memory_bytes=1 << 26, start_timeout=400)
+    run = fit(engine, make_module(learning_rate=0.03, peft_config=strategies.lora()), max_steps=3)
+    assert loads == ["load_weights", *["load_adapter"] * 3] and max(metrics[GAP] for metrics in run.metrics) < 0.02
+    assert tiny.logprob_gap(tiny.make_model(), [episode.turns[0] for episode in run.episodes[-16:]]) > 0.1
+
+
+def test_frozen_models_on_ray_give_the_gradient_of_local_ones(address, transformers_engine, classifier_folder):
+    tiny.make_model(seed=3).save_pretrained("teacher")
+    tiny.make_tokenizer().save_pretrained("teacher")
+    local, remote = (
+        fit(
+            transformers_engine,
+            make_module(algorithm=make_algorithm("grpo", beta=0.5, reference=reference)),
+            rollout={"reward_funcs": reward, "temperature": 0.7},
+            max_steps=1,
+        )
+        for reference, reward in [
+            ("teacher", RewardModel(classifier_folder)),
+            (RayReference("teacher", address), RayRewardModel(classifier_folder, address)),
+        ]
+    )
+    assert tiny.relative_error(remote.gradients[0], local.gradients[0]) < 1e-4 and not ray.is_initialized()
+    assert remote.metrics[0]["kl"] == pytest.approx(local.metrics[0]["kl"], rel=1e-4)
+
+
+def test_a_cluster_without_room_says_so(address):
+    with pytest.raises(EngineError, match="no room for 4 x"):
+        fit(RayEngine(1, address, 4, "vllm", tensor_parallel_size=4, start_timeout=1))
+    assert not ray.is_initialized()
+
+
+def test_trainers_on_two_machines_match_one_process_with_colocated_engines_and_with_rays(address):
+    strategies.save_model("llama")
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    nodes = [
+        subprocess.Popen([*launcher, f"--node-rank={node}", *SCRIPT, "across_nodes", address], env=ENVIRONMENT)
+        for node in range(2)
+    ]
+    try:
+        with strategies.started(TransformersEngine(), "llama") as engine:
+            strategies.run_cases(engine, "llama", ["one"], 1)
+        assert [node.wait(400) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    first, second = reports(Path(), "nodes")
+    assert all(
+        gap < 1e-4 and strategies.error_against_one_process(Path(), case) < 1e-4 for case, gap in first["gaps"].items()
+    )
+    rows = [row for report in (first, second) for step in report["rows"] for row in step]
+    assert len(set(rows)) == len(rows) == 16 and set(range(12)) <= set(rows)

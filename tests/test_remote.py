@@ -1,0 +1,124 @@
+"""A stock `vllm serve` as engine, teacher and judge."""
+
+import json
+import os
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from lightning_rollout import Judge, RemoteEngine, RemoteReference, make_algorithm, retries
+from lightning_rollout.errors import EngineError, InputError, RewardError
+from tests import tiny
+from tests.runs import fit, make_module
+from tests.servers import free_port, vllm_serve
+from tests.test_command import logged, tiny_run
+
+KEY = "key-5f0c9a1e"
+
+
+@pytest.fixture(scope="module")
+def url(model_folder):
+    # The CPU build does not reload a head that is tied to the embedding.
+    untied = ["--hf-overrides", '{"tie_word_embeddings": false}', "--load-format=auto"]
+    model = tiny.make_model(tie_word_embeddings=False)
+    model.lm_head.weight.data = model.model.embed_tokens.weight.data.clone()
+    model.generation_config.update(do_sample=True, repetition_penalty=3.0, top_k=2)  # which must not be used
+    for part in (model, tiny.make_tokenizer()):
+        part.save_pretrained(folder := model_folder.with_name("served"))
+    arguments = ["--logprobs-mode=processed_logprobs", "--dtype=float32", f"--api-key={KEY}", *untied]
+    with vllm_serve(folder, *arguments, VLLM_SERVER_DEV_MODE="1") as url:
+        yield url
+
+
+@pytest.fixture(autouse=True)
+def with_key(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    monkeypatch.setattr(retries, "_FIRST_DELAY", 0.001)
+
+
+def test_a_server_as_teacher_gives_the_logprobs_of_its_weights(url, transformers_engine):
+    teacher = tiny.make_model(seed=3)
+    fit(RemoteEngine(url, "shared"), make_module(teacher, learning_rate=0), max_steps=1)
+    algorithm = make_algorithm("distill", teacher=RemoteReference(url, api_key_env="VLLM_API_KEY"))
+    run = fit(transformers_engine, make_module(algorithm=algorithm), rollout={"reward_funcs": None}, max_steps=1)
+    turns = [episode.turns[0] for episode in run.episodes]
+    for turn, expected in zip(turns, tiny.padded_logprobs(teacher, turns), strict=True):
+        assert turn.ref_logprobs == pytest.approx(expected.tolist(), abs=0.01)
+    assert run.metrics[0]["kl"] > 0.3
+    with pytest.raises(InputError, match="another vocabulary"):
+        fit(transformers_engine, make_module(algorithm=algorithm, tokenizer=tiny.make_tokenizer(tiny.WORDS[::-1])))
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_reward_rises_and_the_server_follows_the_trainer(url, staleness):
+    rollout = {"max_staleness": staleness, "num_generations": 8, "temperature": 0.8}
+    run = fit(RemoteEngine(f"{url}/v1", "shared"), data={"train": tiny.make_rows(100)}, rollout=rollout, max_steps=20)
+    assert run.metrics[-1]["reward"] > run.metrics[0]["reward"] + 0.3 and not os.listdir("shared")
+    assert max(metrics["weights/staleness"] for metrics in run.metrics) in range(bool(staleness), staleness + 1)
+    assert staleness or max(metrics["sampling/sampling_logp_difference/max"] for metrics in run.metrics) < 0.02
+
+
+def test_the_command_with_a_remote_engine_and_judge_leaves_no_key_behind(url, model_folder):
+    judge = ["reward=judge", f"rollout.reward_funcs.url={url}", "rollout.reward_funcs.api_key_env=VLLM_API_KEY"]
+    judge += ["+rollout.reward_funcs.max_completion_tokens=4", "callbacks.model_checkpoint.every_n_train_steps=1"]
+    output = tiny_run(model_folder, *judge, f"engine.urls=[{url}]", "engine.folder=shared", engine="remote")
+    assert logged("rewards/judge/unreadable") == logged("frac_unscored") == [1, 1]  # the random model gives no score
+    files = [file for file in Path("out").rglob("*") if file.is_file()]
+    assert KEY not in output and any(file.suffix == ".ckpt" for file in files)
+    assert not any(KEY.encode() in file.read_bytes() for file in files)
+
+
+def test_a_server_that_cannot_serve_the_run_is_named(url, monkeypatch):
+    with pytest.raises(InputError, match="cannot be reached"):
+        fit(RemoteEngine([url, f"http://127.0.0.1:{free_port()}"], "shared"))
+    with pytest.raises(InputError, match="holds 512 tokens"):
+        fit(
+            RemoteEngine(url, "shared"),
+            make_module(tiny.make_model(max_position_embeddings=999)),
+            rollout={"max_completion_length": 600},
+        )
+    with pytest.raises(InputError, match="cannot hold a key"):
+        RemoteEngine(f"http://me:{KEY}@127.0.0.1:1")
+    monkeypatch.setenv("VLLM_API_KEY", "wrong")
+    with pytest.raises(EngineError, match="401"):
+        fit(RemoteEngine(url, "shared"))
+
+
+@contextmanager
+def scripted_judge(answer):
+    """For replies and faults that a random model does not give. `answer(material)` is a status and a text."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            status, text = answer(json.loads(request["messages"][1]["content"]))
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(
+                json.dumps({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}).encode()
+            )
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield Judge(f"http://127.0.0.1:{server.server_port}", "judge", api_key_env="VLLM_API_KEY", max_requests=1)
+        server.shutdown()
+
+
+def test_a_judge_is_retried_and_only_its_last_line_counts(transformers_engine):
+    texts = ["Fine.\nScore: 7", "**Score:** 2.5/10", 'It says "Score: 10", which is no reason.', "Score: 11"]
+    replies, seen = iter([(429, ""), (503, ""), *((200, text) for text in texts)]), []
+    with scripted_judge(lambda material: seen.append(material) or next(replies)) as judge:
+        run = fit(transformers_engine, data={"prompts_per_step": 1}, rollout={"reward_funcs": judge}, max_steps=1)
+    assert [episode.reward for episode in run.episodes] == [0.7, 0.25, None, None]
+    assert [(one["response"], one["reference"]) for one in seen[2:]] == [(one.text, "w1") for one in run.episodes]
+    with (
+        scripted_judge(lambda _: (401, f"Bad key {KEY}")) as judge,
+        pytest.raises(RewardError, match=r"Bad key \*\*\*"),
+    ):
+        fit(transformers_engine, rollout={"reward_funcs": judge})
