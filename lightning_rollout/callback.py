@@ -1,6 +1,5 @@
 """The callback that decides when the engine starts, wakes, generates, sleeps and stops."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,10 +11,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_rollout.cluster.ray_engine import RayEngine
-from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.engines import Engine, make_engine
 from lightning_rollout.engines.fleet import Fleet
 from lightning_rollout.errors import InputError, require_count
+from lightning_rollout.preflight import check_ranks, check_training, checked_data, fit_lengths
 from lightning_rollout.records import Sampling
 from lightning_rollout.rewards.functions import RewardFuncs, RewardWeights, make_rewards
 from lightning_rollout.rewards.scorer import Scorer
@@ -148,31 +147,19 @@ class RolloutCallback(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Everything that can be wrong with the input is found here, before an engine starts."""
-        data = trainer.datamodule  # type: ignore[attr-defined]
-        if not isinstance(data, RolloutDataModule):
-            raise InputError("RolloutCallback needs a RolloutDataModule: call `fit(model, datamodule=...)`.")
-        for tables in data.tables_for(stage).values():
-            for name, table in tables.items():
-                self._scorer.check(name, table.name, table.columns)
-                self._player.check(table)
+        data = checked_data(trainer, stage, self._scorer, self._player)
         prepare_strategy(trainer)
         save_atomically(trainer.strategy)
-        if isinstance(self.engine, Engine) and trainer.world_size % self.engine.team_size:
-            raise InputError(
-                f"`tensor_parallel_size` {self.engine.team_size} must divide the Trainer's {trainer.world_size} ranks."
-            )
+        check_ranks(trainer, self.engine)
         policy = Policy(trainer, pl_module, self.replay_routing)
         if stage == "fit":
             self._scorer.keep_to(data.tables["train"])
-            rewarded = bool(self._scorer.rewards or self._player.gives_rewards or data.endpoint)
-            policy.algorithm.check_run(rewarded, self.num_generations, data.prompts_per_step)
-            if (self.max_staleness or data.endpoint) and not policy.algorithm.importance_sampling_mode:
-                raise InputError("Tokens from earlier weights must be corrected: set an `importance_sampling_mode`.")
-            if self.max_staleness and data.endpoint:
-                raise InputError("All that outside agents commit is trained on, so `max_staleness` cannot bound it.")
-            if policy.reference_service:
-                policy.reference_service.check(self.sampling, policy.codec.tokenizer)
-        self._max_model_len = self._fit_lengths(data, policy, stage)
+            rewarded = bool(self._scorer.rewards or self._player.gives_rewards)
+            check_training(data, policy, rewarded, self.num_generations, self.max_staleness)
+        if policy.reference_service:
+            policy.reference_service.check(self.sampling, policy.codec.tokenizer)
+        completion = max(self.sampling.max_tokens, self.val_sampling.max_tokens)
+        self._max_model_len = fit_lengths(data, stage, policy, self._player, self.engine, completion)
         self.sampling, self.val_sampling = (
             replace(sampling, stop_ids=policy.codec.stop_ids) for sampling in (self.sampling, self.val_sampling)
         )
@@ -185,21 +172,6 @@ class RolloutCallback(Callback):
         overlaps = isinstance(self.engine, Fleet)
         window = Window(self.max_staleness, self.prompts_ahead, overlaps) if self.max_staleness else None
         self._rollouts = data.rollouts = Rollouts(self._awake, maker, seed, self._serving, window)
-
-    def _fit_lengths(self, data: RolloutDataModule, policy: Policy, stage: str) -> int:
-        """Returns how many tokens the engine must hold."""
-        player, completion = self._player, max(self.sampling.max_tokens, self.val_sampling.max_tokens)
-        limits = (policy.context_length, self.engine.max_model_len, player.limits.max_context_length)
-        context, for_tools = min(limit or math.inf for limit in limits), player.prepare(policy.codec, data.format)
-        if completion + for_tools >= context:
-            raise InputError(
-                f"`max_completion_length` {completion} leaves a prompt no room in a context of {context}"
-                + (f", of which the tools take {for_tools}." if for_tools else ".")
-            )
-        longest = data.tokenize(policy.codec, context - completion - for_tools, stage, player.dialogue.form) + for_tools
-        if player.workflow or data.endpoint:
-            return player.choose_context(context, longest, completion)
-        return longest + completion
 
     @contextmanager
     def _awake(self) -> Iterator[Turn]:

@@ -51,6 +51,24 @@ def train_then_die_while_saving(*cases):
             trainer.save_checkpoint("fsdp2/step=1.ckpt")
 
 
+def images():
+    """One rank has the only image, so the other's passes would skip the image encoder."""
+    from tests import test_images
+
+    processor, found = test_images.make_processor(), {}
+    rows = [{"prompt": "What colour?", "image": test_images.picture("red")}, {"prompt": "Any colour?"}]
+    (engine := TransformersEngine()).start(test_images.make_model(), 256, processor=processor)
+    with closing(engine):
+        for name in ("ddp", "fsdp2"):
+            module, data = (
+                PolicyModule(test_images.make_model(), 1e-2, tokenizer=processor),
+                {"train": rows, "chat": True},
+            )
+            run = fit(engine, module, data, {"reward_funcs": test_images.even_tokens}, **two_ranks(name))
+            found[name] = [run.metrics[-1][key] for key in (strategies.GAP, "entropy")]
+    report("images", found)
+
+
 def two_ranks(name):
     return {"devices": 2, "strategy": strategies.make_strategy(name, CPU)}
 

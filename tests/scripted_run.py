@@ -1,6 +1,7 @@
 """A training script for the tests that need a trainer in another process."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -21,6 +22,7 @@ def until_told(engine):
             if input() == "raise":
                 raise RuntimeError("asked to")
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
     engine = VLLMEngine(kv_cache_memory_bytes=1 << 26) if engine == "vllm" else TransformersEngine()
     fit(engine, callbacks=[Pause()], max_steps=1, accelerator=tiny.DEVICE)
 

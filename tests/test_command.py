@@ -59,11 +59,6 @@ def test_the_default_experiment_learns():
     shutil.rmtree("out")  # 500 MB
 
 
-def test_ray_starts_by_itself_without_an_address(model_folder):
-    tiny_run(model_folder, "engine.backend=transformers", "rollout.max_staleness=1", engine="ray")
-    assert logged("engines/0/version") == [0, 1]
-
-
 def test_gsm8k_with_wandb_offline_logs_a_table_of_completions(model_folder):
     wandb = {"WANDB_ERROR_REPORTING": "false", "WANDB_DATA_DIR": "wandb-data", "WANDB_CACHE_DIR": "wandb-cache"}
     overrides = ["experiment=gsm8k", "logger=wandb", "logger.wandb.offline=true", "callbacks=early_stopping"]

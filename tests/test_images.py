@@ -15,6 +15,7 @@ from lightning_rollout.policy.logprobs import uses_trees
 from tests import tiny
 from tests.runs import fit
 from tests.serving import serve
+from tests.test_strategies import reports, torchrun
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 COLOURS = ["red", "blue"]
@@ -152,3 +153,9 @@ def test_an_export_holds_the_processor_and_loads_by_its_name(processor):
     PolicyModule(make_model(), tokenizer=processor).save_pretrained("export")
     again = PolicyModule("export")
     assert type(again.model) is type(make_model()) and not again.tokenizer.image_processor.do_image_splitting
+
+
+def test_ranks_with_and_without_an_image_stay_in_step():
+    assert torchrun(Path(), "images") == 0
+    found, _ = reports(Path(), "images")
+    assert found["fsdp2"] == pytest.approx(found["ddp"], abs=1e-3) and found["ddp"][0] < 1e-4

@@ -1,6 +1,7 @@
 """Real Ray, with two nodes on this machine."""
 
 import asyncio
+import os
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import lightning as L
 import psutil
 import pytest
 import ray
+import torch
 
 from lightning_rollout import RayEngine, RayReference, RayRewardModel, RewardModel, TransformersEngine, make_algorithm
 from lightning_rollout.cluster.ray_engine import RayReplica
@@ -150,7 +152,9 @@ def test_trainers_on_two_machines_match_one_process_with_colocated_engines_and_w
         f"--master-port={free_port()}",
     ]
     nodes = [
-        subprocess.Popen([*launcher, f"--node-rank={node}", *SCRIPT, "across_nodes", address], env=ENVIRONMENT)
+        subprocess.Popen(
+            [*launcher, f"--node-rank={node}", *SCRIPT, "across_nodes", address], env=os.environ | ENVIRONMENT
+        )
         for node in range(2)
     ]
     try:
@@ -166,3 +170,36 @@ def test_trainers_on_two_machines_match_one_process_with_colocated_engines_and_w
     )
     rows = [row for report in (first, second) for step in report["rows"] for row in step]
     assert len(set(rows)) == len(rows) == 16 and set(range(12)) <= set(rows)
+
+
+def test_colocated_engines_under_ray_train(address, tmp_path):
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment
+    from ray.train.torch import TorchTrainer
+
+    def train():
+        options = {"strategy": RayDDPStrategy(), "plugins": [RayLightningEnvironment()], "devices": "auto"}
+        run = fit("transformers", default_root_dir=tmp_path, **options)
+        torch.save(run.gradients, tmp_path / f"{run.trainer.global_rank}.pt")
+
+    with ray.init(address, runtime_env={"env_vars": {"PYTHONPATH": ENVIRONMENT["PYTHONPATH"]}}):
+        scaling = ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
+        TorchTrainer(train, scaling_config=scaling, run_config=RunConfig(storage_path=str(tmp_path))).fit()
+    assert tiny.relative_error(torch.load("1.pt")[1], fit("transformers").gradients[1]) < 1e-4
+
+
+def test_without_an_address_ray_starts_here_on_loopback_and_ends_with_the_run(monkeypatch):
+    def listening(processes):
+        return {one.laddr for process in processes for one in process.net_connections() if one.status == "LISTEN"}
+
+    class Look(L.Callback):
+        def on_train_batch_end(self, *_):
+            found.extend(set(this.children(recursive=True)) - before)
+            self.addresses = listening([*found, this]) - earlier
+
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", raising=False)
+    this, look, found = psutil.Process(), Look(), []
+    before, earlier = set(this.children(recursive=True)), listening([this])
+    fit(RayEngine(backend="transformers"), callbacks=[look], max_steps=1)
+    assert {one.ip.removeprefix("::ffff:") for one in look.addresses} == {"127.0.0.1"}
+    assert [one for one in psutil.wait_procs(found, 15)[1] if one.status() != "zombie"] == []

@@ -89,10 +89,10 @@ def test_a_long_answer_goes_on_under_new_weights_and_each_token_keeps_its_own_lo
 
 def test_a_resumed_run_trains_every_prompt_once(transformers_engine, monkeypatch):
     async def out_of_order(request, watch):
-        await asyncio.sleep(0.3 * (request.prompt_ids[-1] % 3 == 0) * (len(request.prompt_ids) > 1))
+        await asyncio.sleep(0.5 * (list(request.prompt_ids) == slow))
         return await generate(request, watch)
 
-    generate = transformers_engine.generate
+    generate, slow = transformers_engine.generate, tiny.make_tokenizer().encode(tiny.make_rows(2)[1]["prompt"])
     monkeypatch.setattr(transformers_engine, "generate", out_of_order)
     options = {"data": {"train": tiny.make_rows(60), "shuffle": False}, "rollout": {"max_staleness": 2}}
     saver = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)

@@ -9,8 +9,6 @@ import torch
 from lightning_rollout.errors import InputError
 from lightning_rollout.services import Site
 
-_LOCAL_CPUS = 256  # only a count for placement: the devices are what is scarce
-
 
 class Cluster:
     """Uses the Ray that is connected, or the one at `address` or RAY_ADDRESS, or else starts one on this machine."""
@@ -56,6 +54,11 @@ def _start_here(ray: Any, site: Site) -> None:
     listed, taken = os.environ.get("CUDA_VISIBLE_DEVICES"), {device.index for device in site.devices}
     names = listed.split(",") if listed else list(map(str, range(torch.cuda.device_count())))
     free = [name for index, name in enumerate(names) if index not in taken] if site.device.type == "cuda" else []
-    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join(free), RAY_USAGE_STATS_ENABLED="0"):
-        resources = {"num_cpus": _LOCAL_CPUS, "num_gpus": len(free), "object_store_memory": 1 << 28}
-        ray.init("local", include_dashboard=False, log_to_driver=False, _node_ip_address="127.0.0.1", **resources)
+    # Ray puts the machine's address in place of loopback, unless it is told that there is no cluster.
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        mock.patch.dict(os.environ, variables, CUDA_VISIBLE_DEVICES=",".join(free)),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+    ):
+        resources = {"num_cpus": 1, "num_gpus": len(free), "object_store_memory": 1 << 28}
+        ray.init("local", include_dashboard=False, log_to_driver=False, **resources)

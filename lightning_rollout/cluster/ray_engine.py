@@ -120,13 +120,13 @@ class RayEngine(Fleet):
         workers = self._engine.team_size // nodes
         gpus = workers if self._spec.device.type == "cuda" else 0
         with self._starting:
-            placement = ray.util.placement_group([{"CPU": 1, "GPU": gpus}] * nodes, "STRICT_SPREAD")
+            placement = ray.util.placement_group([{"GPU": gpus} if gpus else {"CPU": 0.01}] * nodes, "STRICT_SPREAD")
             replica = RayReplica(ray, placement, [])
             try:
                 self._get(placement.ready(), deadline, f"Ray has no room for {nodes} x {gpus} GPUs on separate nodes")
                 for node in range(nodes):
                     strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(placement, node)
-                    actor = ray.remote(num_cpus=1, num_gpus=gpus, max_concurrency=1 << 16)(EngineHost)
+                    actor = ray.remote(num_cpus=0, num_gpus=gpus, max_concurrency=1 << 16)(EngineHost)
                     replica.hosts.append(actor.options(scheduling_strategy=strategy).remote())
                 host, port = self._get(replica.hosts[0].meeting_point.remote(), deadline)
                 starts = []

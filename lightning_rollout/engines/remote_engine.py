@@ -20,6 +20,7 @@ from lightning_rollout.errors import EngineError, EngineLostError, InputError, P
 from lightning_rollout.http_client import HttpClient
 from lightning_rollout.records import Completion, Request
 from lightning_rollout.services import Site
+from lightning_rollout.weights.broadcast import address_towards
 from lightning_rollout.weights.filling import Buckets
 from lightning_rollout.weights.saving import write_weights
 
@@ -177,9 +178,7 @@ class RemoteEngine(Fleet):
         self._forget_groups(
             [group for group in self._senders if {one.client for one in group} & {one.client for one in servers}]
         )
-        with socket.socket(type=socket.SOCK_DGRAM) as route:  # sends nothing, and finds our address on their network
-            route.connect((urlsplit(servers[0].client.url).hostname, 1))
-            host = route.getsockname()[0]
+        host = address_towards(str(urlsplit(servers[0].client.url).hostname))
         with socket.create_server((host, 0)) as free:
             meeting = {"master_address": host, "master_port": free.getsockname()[1]}
         meeting["world_size"], joined, offset = 1 + sum(one.config["world_size"] for one in servers), [], 1

@@ -18,15 +18,29 @@ from torch import Tensor, distributed
 from lightning_rollout.weights.filling import Bucket, Buckets, Destination, Piece, assemble
 
 
+def address_towards(host: str) -> str:
+    """This machine's, on the way there. Nothing is sent."""
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((host, 1))
+        return str(route.getsockname()[0])
+
+
 class Channel:
     """One member's end. The sender is rank 0. All must be made at the same time."""
 
     def __init__(self, store: Any, rank: int, size: int, seconds: float, device: torch.device) -> None:
         self._device, self._timeout = device, timedelta(seconds=seconds)
-        kind: Any = distributed.ProcessGroupNCCL if device.type == "cuda" else distributed.ProcessGroupGloo
-        # By default, NCCL's watchdog ends the whole process when a member dies.
-        with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
-            self._store, self._group = store, kind(store, rank, size, self._timeout)
+        self._store: Any = store
+        library: Any = distributed
+        if device.type == "cuda":
+            # By default, NCCL's watchdog ends the whole process when a member dies.
+            with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+                self._group = library.ProcessGroupNCCL(store, rank, size, self._timeout)
+        else:  # on the network of the meeting point, and not on whichever the machine's name stands for
+            options = library.ProcessGroupGloo._Options()
+            options._devices = [library.ProcessGroupGloo.create_device(hostname=address_towards(store.host))]
+            options._timeout = self._timeout
+            self._group = library.ProcessGroupGloo(store, rank, size, options)
 
     @staticmethod
     def meeting_point(host: str, seconds: float) -> Any:

@@ -1,0 +1,58 @@
+"""Finds what cannot work in a run's settings and data taken together, before an engine starts."""
+
+import math
+
+from lightning.pytorch import Trainer
+
+from lightning_rollout.datamodule import RolloutDataModule
+from lightning_rollout.engines import Engine
+from lightning_rollout.engines.fleet import Fleet
+from lightning_rollout.errors import InputError
+from lightning_rollout.rewards.scorer import Scorer
+from lightning_rollout.training.policy_setup import Policy
+from lightning_rollout.workflows.player import Player
+
+
+def checked_data(trainer: Trainer, stage: str, scorer: Scorer, player: Player) -> RolloutDataModule:
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    if not isinstance(data, RolloutDataModule):
+        raise InputError("RolloutCallback needs a RolloutDataModule: call `fit(model, datamodule=...)`.")
+    for tables in data.tables_for(stage).values():
+        for name, table in tables.items():
+            scorer.check(name, table.name, table.columns)
+            player.check(table)
+    return data
+
+
+def check_ranks(trainer: Trainer, engine: Engine | Fleet) -> None:
+    if isinstance(engine, Engine) and trainer.world_size % engine.team_size:
+        raise InputError(
+            f"`tensor_parallel_size` {engine.team_size} must divide the Trainer's {trainer.world_size} ranks."
+        )
+
+
+def check_training(
+    data: RolloutDataModule, policy: Policy, rewarded: bool, num_generations: int, max_staleness: int
+) -> None:
+    policy.algorithm.check_run(rewarded or bool(data.endpoint), num_generations, data.prompts_per_step)
+    if (max_staleness or data.endpoint) and not policy.algorithm.importance_sampling_mode:
+        raise InputError("Tokens from earlier weights must be corrected: set an `importance_sampling_mode`.")
+    if max_staleness and data.endpoint:
+        raise InputError("All that outside agents commit is trained on, so `max_staleness` cannot bound it.")
+
+
+def fit_lengths(
+    data: RolloutDataModule, stage: str, policy: Policy, player: Player, engine: Engine | Fleet, completion: int
+) -> int:
+    """Tokenises the prompts that leave room for a completion. Returns how many tokens the engine must hold."""
+    limits = (policy.context_length, engine.max_model_len, player.limits.max_context_length)
+    context, for_tools = min(limit or math.inf for limit in limits), player.prepare(policy.codec, data.format)
+    if completion + for_tools >= context:
+        raise InputError(
+            f"`max_completion_length` {completion} leaves a prompt no room in a context of {context}"
+            + (f", of which the tools take {for_tools}." if for_tools else ".")
+        )
+    longest = data.tokenize(policy.codec, context - completion - for_tools, stage, player.dialogue.form) + for_tools
+    if player.workflow or data.endpoint:
+        return player.choose_context(context, longest, completion)
+    return longest + completion
