@@ -1,3 +1,4 @@
+import asyncio
 import json
 import socket
 import stat
@@ -153,6 +154,27 @@ def test_requests_wait_while_the_engine_sleeps_and_late_feedback_is_trained_as_s
         ("waited", 1),
     ]
     assert [metrics["weights/staleness"] for metrics in run.metrics] == [0, 1, 1]
+
+
+def test_a_call_whose_client_has_gone_is_stopped_and_not_recorded(transformers_engine, monkeypatch):
+    async def stuck_on_long_prompts(request, watch):
+        try:
+            await asyncio.sleep(600 * (len(request.prompt_ids) > 10))
+        except asyncio.CancelledError:
+            stopped.set()
+            raise
+        return await generate(request, watch)
+
+    def agent(outside):
+        with pytest.raises(openai.APITimeoutError):
+            outside.chat(QUESTION * 5, timeout=0.3)
+        assert stopped.wait(30) and outside.metrics()["total_experience_count"] == 0
+        outside.reward_group("task")
+        outside.commit()
+
+    generate, stopped = transformers_engine.generate, threading.Event()
+    monkeypatch.setattr(transformers_engine, "generate", stuck_on_long_prompts)
+    serve(transformers_engine, agent)
 
 
 def test_bad_requests_get_openais_errors_and_change_nothing(transformers_engine):

@@ -14,6 +14,7 @@ from lightning_rollout.errors import EngineError, InputError, RewardError
 from tests import tiny
 from tests.runs import fit, make_module
 from tests.servers import free_port, vllm_serve
+from tests.serving import serve
 from tests.test_command import logged, tiny_run
 
 KEY = "key-5f0c9a1e"
@@ -59,6 +60,16 @@ def test_reward_rises_and_the_server_follows_the_trainer(url, staleness):
     assert run.metrics[-1]["reward"] > run.metrics[0]["reward"] + 0.3 and not os.listdir("shared")
     assert max(metrics["weights/staleness"] for metrics in run.metrics) in range(bool(staleness), staleness + 1)
     assert staleness or max(metrics["sampling/sampling_logp_difference/max"] for metrics in run.metrics) < 0.02
+
+
+def test_the_endpoint_serves_from_a_remote_engine(url):
+    def agent(outside):
+        for task in "ab":
+            outside.reward_group(task)
+            outside.commit()
+
+    run = serve(RemoteEngine(url, "shared"), agent, steps=2)
+    assert len(run.episodes) == 4 and run.metrics[0]["sampling/sampling_logp_difference/max"] < 0.02
 
 
 def test_the_command_with_a_remote_engine_and_judge_leaves_no_key_behind(url, model_folder):

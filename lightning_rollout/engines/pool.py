@@ -113,7 +113,8 @@ class Pool:
         """The answers of every engine that is serving, and that stays so."""
         serving = [index for index, member in self.members.items() if member.serving]
         answers = await asyncio.gather(
-            *(self._run(index, one, None) for index in serving for one in requests), return_exceptions=True
+            *(self._run(index, one, None, counts=False) for index in serving for one in requests),
+            return_exceptions=True,
         )
         for answer in answers:
             if isinstance(answer, BaseException) and not isinstance(answer, PassingError):
@@ -190,10 +191,10 @@ class Pool:
                 self._routes.popitem(last=False)
         return index
 
-    async def _run(self, index: int, request: Request, watch: Watch | None) -> Completion:
+    async def _run(self, index: int, request: Request, watch: Watch | None, counts: bool = True) -> Completion:
         member, began, task = self.members[index], time.perf_counter(), asyncio.current_task()
         assert task is not None
-        member.attempts += 1
+        member.attempts += counts
         member.running.add(task)
         member.idle.clear()
         try:
@@ -211,7 +212,7 @@ class Pool:
             member.running.discard(task)
             if not member.running:
                 member.idle.set()
-        if completion.finish_reason != "abort":
+        if counts and completion.finish_reason != "abort":
             member.requests += 1
             member.seconds.append(time.perf_counter() - began)
         return replace(completion, engine=index)

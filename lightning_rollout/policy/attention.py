@@ -1,23 +1,26 @@
 """Attention over a forest of token trees, as a Transformers attention implementation.
 
 Blocks of queries visit only the keys that some of them can see, so the cost follows the trees and not the square
-of the pack. A GPU does this in one FlexAttention kernel. A CPU, where that has no backward pass, calls SDPA per block.
+of the pack. A GPU does this in one FlexAttention kernel. On a CPU that has no backward pass, and plain
+products for each block are over twice as fast as SDPA in bf16.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lightning_rollout.policy.head import compute_dtype
 
 TREE_ATTENTION = "rollout_tree"
 BLOCK = 128
+_KEYS_TO_KEEP = 512
 _NO_WINDOW = 2**31 - 1
 _UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi")
 
@@ -38,28 +41,23 @@ class TokenForest:
         attend = self.attend_flex if query.is_cuda else self.attend_blockwise
         return attend(query, key, value, scale, window or _NO_WINDOW, softcap)
 
-    @torch.autocast("cpu", enabled=False)  # on a CPU, SDPA is faster in fp32 than in bf16
     def attend_blockwise(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float | None
     ) -> Tensor:
-        visible, masks = self._plan(self._dense_blocks, window)
+        dtype, (visible, masks) = compute_dtype(query), self._plan(self._dense_blocks, window)
+        if not softcap:  # changes no probability, and keeps the scores small enough for half precision
+            key = key - key.detach().mean(dim=2, keepdim=True)
+        # One gather for all blocks keeps the backward pass to a single scatter.
         sizes = [mask.shape[1] for mask in masks]
-        # One gather for all blocks, token-major, keeps the backward pass to a single scatter.
-        keys, values = (
-            states[0].transpose(0, 1).float().index_select(0, visible).split(sizes) for states in (key, value)
-        )
-        queries = query[0].transpose(0, 1).float().split(BLOCK)
+        keys, values = (states[0].to(dtype).index_select(1, visible).split(sizes, dim=1) for states in (key, value))
+        queries = (query[0] * scale).to(dtype).unflatten(0, (key.shape[1], -1)).split(BLOCK, dim=2)
         outputs = []
         for *block, mask in zip(queries, keys, values, masks, strict=True):
-            q, k, v = (states.transpose(0, 1)[None] for states in block)
-            if softcap:
-                k, v = (states.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for states in (k, v))
-                scores = (q @ k.mT * (scale / softcap)).tanh() * softcap + mask
-                output = scores.softmax(dim=-1) @ v
-            else:
-                output = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-            outputs.append(output.transpose(1, 2))
-        return torch.cat(outputs, dim=1).to(value.dtype)
+            # Keeping every block's probabilities would take memory by the square of the length.
+            recompute = mask.shape[1] > _KEYS_TO_KEEP and torch.is_grad_enabled()
+            attend = partial(checkpoint, _attend, use_reentrant=False) if recompute else _attend
+            outputs.append(attend(*block, mask, softcap))
+        return torch.cat(outputs)[None].to(value.dtype)
 
     def attend_flex(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float | None
@@ -86,7 +84,7 @@ class TokenForest:
             allowed = sees(None, None, queries[:, None], keys)
             used = allowed.any(dim=0)
             visible.append(keys[used])
-            masks.append(torch.where(allowed[:, used], 0.0, -torch.inf).float())
+            masks.append(torch.where(allowed[:, used], 0.0, -torch.inf).bfloat16())
         return torch.cat(visible), masks
 
     def _block_mask(self, window: int) -> BlockMask:
@@ -108,6 +106,14 @@ class TokenForest:
             BLOCK_SIZE=BLOCK,
             mask_mod=_visibility(positions, ends, torch.tensor(window, device=device)),
         )
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, softcap: float | None) -> Tensor:
+    """The queries are [key heads, queries for each, tokens, head size]. Returns [tokens, heads, head size]."""
+    scores = (query.flatten(1, 2) @ key.mT).unflatten(1, query.shape[1:3])
+    scores = (scores / softcap).tanh() * softcap if softcap else scores
+    output = scores.add(mask.to(scores.dtype)).softmax(dim=-1).flatten(1, 2) @ value
+    return output.view(-1, query.shape[2], value.shape[-1]).transpose(0, 1)
 
 
 def _visibility(positions: Tensor, ends: Tensor, window: int | Tensor) -> Callable[..., Tensor]:

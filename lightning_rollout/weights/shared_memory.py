@@ -34,6 +34,9 @@ class SharedMemory:
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         """On one thread. Two processes that each spin up every core at once copy ten times more slowly."""
+        if target.dtype == source.dtype and source.device.type == "cpu" and source.is_contiguous():
+            ctypes.memmove(target.data_ptr(), source.data_ptr(), min(target.nbytes, source.nbytes))
+            return
         for target_part, source_part in zip(
             target.split(_SERIAL_ELEMENTS), source.split(_SERIAL_ELEMENTS), strict=True
         ):
