@@ -13,6 +13,7 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
 
+from benchmarks.meters import TARGET_REWARD
 from benchmarks.workload import MODEL
 from lightning_rollout import PolicyModule, RayEngine, RemoteEngine, RolloutCallback, RolloutDataModule
 from lightning_rollout.data.tasks import last_word
@@ -26,7 +27,7 @@ MODES = {
     "async": ("ray", 3),
     "remote": ("remote", 3),
 }
-TARGET, LONGEST = 0.8, 96
+LONGEST = 96
 
 
 def make_rows(count: int) -> list[dict[str, Any]]:
@@ -73,7 +74,7 @@ def run(mode: str, options: argparse.Namespace) -> None:
             callbacks=[
                 rollout,
                 totals,
-                EarlyStopping("val/reward", patience=99, mode="max", stopping_threshold=TARGET),
+                EarlyStopping("val/reward", patience=99, mode="max", stopping_threshold=TARGET_REWARD),
             ],
             devices=1,
             max_steps=options.steps,
@@ -102,7 +103,9 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=list(MODES), default=list(MODES)[:4])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--url", help="of a server on this machine, for the mode 'remote'")
-    parser.add_argument("--steps", type=int, default=60, help=f"at most: a run ends at a held-out reward of {TARGET}")
+    parser.add_argument(
+        "--steps", type=int, default=60, help=f"at most: a run ends at a held-out reward of {TARGET_REWARD}"
+    )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     for mode in options.modes:

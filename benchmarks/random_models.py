@@ -9,6 +9,7 @@ _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 _HEADS = ("num_attention_heads", "num_key_value_heads", "tie_word_embeddings")
 SHAPES = {
     "qwen2-40m": (16384, 512, 2048, 8, 8, 2, True),
+    "qwen2-wide": (151936, 256, 1024, 4, 4, 2, True),
     "qwen2-400m": (32768, 1024, 4096, 24, 16, 4, True),
     "qwen2-0.5b": (151936, 896, 4864, 24, 14, 2, True),
     "qwen2-1.5b": (151936, 1536, 8960, 28, 12, 2, True),

@@ -1,42 +1,48 @@
 """Times whole steps of lightning-rollout."""
 
-import time
 from typing import Any
 
 import lightning as L
 
 from benchmarks import workload as shared
+from benchmarks.meters import StepMeter
 from lightning_rollout import PolicyGradient, PolicyModule, RolloutCallback, RolloutDataModule, VLLMEngine
 
 
 class StepLog(L.Callback):
-    def __init__(self) -> None:
-        self.steps: list[dict[str, float]] = []
+    def __init__(self, meter: StepMeter) -> None:
+        self._meter = meter
 
-    def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
-        prompt_tokens = sum(len(group.prompt.token_ids) for group in batch.groups) / len(batch.groups)
-        self.steps.append(metrics | {"ended": time.perf_counter(), "prompt_tokens": prompt_tokens})
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+        logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        trainer.should_stop = self._meter.end_step(
+            sync=sum(logged[f"time/{phase}"] for phase in ("wake", "sync", "sleep")),
+            generate=logged["time/generate"],
+            **{name: logged.get(key, 0.0) for name, key in shared.LOGGED.items()},
+        )
 
 
 def run(workload: shared.Workload, folder: str) -> list[dict[str, float]]:
     model = PolicyModule(
         workload.model,
-        shared.LEARNING_RATE,
+        workload.learning_rate,
         PolicyGradient(importance_sampling_clip_max=shared.IMPORTANCE_CLIP),
+        workload.peft_config,
         compile_layers=workload.compile_layers,
     )
     data = RolloutDataModule(workload.rows, prompts_per_step=workload.prompts_per_step, shuffle=False)
     rollout = RolloutCallback(
-        shared.checksum_reward,
+        workload.reward,
         num_generations=shared.NUM_GENERATIONS,
-        max_completion_length=workload.max_completion_length,
+        max_completion_length=shared.TOKENS_A_CALL if workload.tools else workload.max_completion_length,
+        tools=[shared.look_up] if workload.tools else None,
+        max_turns=shared.TOOL_TURNS,
         engine=VLLMEngine(**workload.engine_args) if workload.engine == "vllm" else workload.engine,
-        seed=0,
+        seed=workload.seed,
     )
-    log = StepLog()
+    meter = StepMeter(model.model, model.tokenizer, workload.held_out)
     L.Trainer(
-        callbacks=[rollout, log],
+        callbacks=[rollout, StepLog(meter)],
         devices=1,
         max_steps=workload.steps,
         precision="bf16-mixed",
@@ -46,4 +52,4 @@ def run(workload: shared.Workload, folder: str) -> list[dict[str, float]]:
         enable_progress_bar=False,
         default_root_dir=folder,
     ).fit(model, datamodule=data)
-    return log.steps
+    return meter.steps

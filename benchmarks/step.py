@@ -10,16 +10,36 @@ import tempfile
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.meters import matrix_rate, peak_memory
 from benchmarks.random_models import SHAPES, save_random
-from benchmarks.workload import MODEL, WORKED_EXAMPLES, Workload, build_prompts
+from benchmarks.tool_user import save_tool_user
+from benchmarks.workload import MODEL, Workload, build_prompts
 from lightning_rollout.data.sources import load_table
 
-# TRL's fastest on 2 CPU cores. On other hardware, give several and the fastest counts.
-TRL_MICROBATCH = {"short": [16], "long": [4]}
+
+class Case(NamedTuple):
+    trl_microbatch: int  # its fastest on 2 CPU cores. On other hardware, give several and the fastest counts.
+    shots: int = 0  # worked examples in each prompt
+    engine: str = "vllm"
+    lora: bool = False
+    tools: bool = False
+    model: str | None = None
+    prompts: int | None = None
+    tokens: int | None = None
+
+
+CASES = {
+    "short": Case(16),
+    "long": Case(4, shots=4),
+    "tools": Case(8, tools=True, tokens=1024),
+    "transformers": Case(16, engine="transformers"),
+    "lora": Case(16, lora=True),
+    "memory": Case(1, model="qwen2-wide", prompts=1, tokens=2048),  # TRL's leanest, and not its fastest
+}
 # lightning-rollout tunes glibc's allocator by itself. TRL gets the same, so that it is no part of the ratio.
 SAME_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
@@ -39,23 +59,34 @@ def run_side(job_file: Path) -> None:
     job_file.write_text(json.dumps(steps))
 
 
-def measure(workload: Workload, microbatch: int | None) -> dict[str, float]:
-    """Medians over the steps after the first. A step lasts from the end of the one before to its own."""
+def run_apart(workload: Workload, microbatch: int | None) -> tuple[list[dict[str, Any]], int]:
+    """TRL's side if there is a `microbatch`. Returns its steps and its peak memory."""
     with tempfile.TemporaryDirectory() as folder:
         job_file = Path(folder, "job.json")
         job_file.write_text(json.dumps({"workload": vars(workload), "microbatch": microbatch}))
         command = [sys.executable, "-m", "benchmarks.step", "--job", str(job_file)]
-        process = subprocess.run(command, env=os.environ | SAME_ALLOCATOR, capture_output=True, text=True)
+        with (log := Path(folder, "log")).open("w") as output:
+            process = subprocess.Popen(command, env=os.environ | SAME_ALLOCATOR, stdout=output, stderr=output)
+            peak = peak_memory(process)
         if process.returncode:
-            sys.exit(process.stdout[-4000:] + process.stderr[-8000:])
-        steps: list[dict[str, Any]] = json.loads(job_file.read_text())
+            sys.exit(log.read_text()[-8000:])
+        return json.loads(job_file.read_text()), peak
+
+
+def measure(workload: Workload, microbatch: int | None) -> dict[str, float]:
+    """Medians over the steps after the first. A step lasts from the end of the one before to its own."""
+    steps, peak = run_apart(workload, microbatch)
     timed = [step | {"seconds": step["ended"] - before["ended"]} for before, step in pairwise(steps)]
-    medians = {name: statistics.median(step[name] for step in timed) for name in timed[0]}
-    length = medians["completions/mean_length"]
+    timed = [step | {"train": step["seconds"] - step["generate"] - step["sync"]} for step in timed]
+    medians = {name: statistics.median(step[name] for step in timed) for name in timed[0]} | {"peak": peak / 2**30}
     each = ", ".join(f"{step['seconds']:.2f}" for step in timed)
     side = f"TRL, micro-batch {microbatch}" if microbatch else "lightning-rollout"
+    print(f"  {side:22}{medians['seconds']:7.2f} s ({each})")
     print(
-        f"  {side:22}{medians['seconds']:7.2f} s ({each}), {length:.0f} tokens a completion",
+        "    sync {sync:.2f} s, generate {generate:.2f} s, the rest {train:.2f} s; peak memory {peak:.1f} GiB\n"
+        "    {forward:.0f} tokens forward, {backward:.0f} backward; {length:.0f} tokens and {calls:.1f} tool calls an "
+        "episode; logprob gap {gap:.3f}".format(**medians)
+        + (f", and {medians['gap_after_change']:.3f} after a large change" if "gap_after_change" in medians else ""),
         flush=True,
     )
     return medians
@@ -63,11 +94,13 @@ def measure(workload: Workload, microbatch: int | None) -> dict[str, float]:
 
 def compare(workload: Workload, trl_microbatches: list[int]) -> None:
     ours = measure(workload, None)
-    phases = ("wake", "sync", "generate", "sleep", "train")
-    seconds = ", ".join(f"{phase} {ours[f'time/{phase}']:.2f} s" for phase in phases)
-    print(f"    {seconds}; {ours['prompt_tokens']:.0f} tokens a prompt", flush=True)
-    best = min(measure(workload, size)["seconds"] for size in trl_microbatches)
-    print(f"  {best / ours['seconds']:.2f} times as fast as TRL", flush=True)
+    best = min((measure(workload, size) for size in trl_microbatches), key=lambda side: side["seconds"])
+    floor = ours["operations"] / (rate := matrix_rate())
+    print(
+        f"  {best['seconds'] / ours['seconds']:.2f} times as fast as TRL, in {ours['peak'] / best['peak']:.2f} of its "
+        f"memory.\n  Training takes {ours['train'] / floor:.1f} times the floor: {floor:.2f} s at {rate:.2g} FLOP/s.",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -76,12 +109,12 @@ def main() -> None:
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K's training split: a hub name or a file")
     parser.add_argument("--model", default=MODEL, help=f"a hub name, a folder, or random weights: {', '.join(SHAPES)}")
     parser.add_argument("--tokenizer", default=MODEL, help="for random weights")
-    parser.add_argument("--engine", choices=["vllm", "transformers"], default="vllm")
+    parser.add_argument("--engine", choices=["vllm", "transformers"], help="in place of each workload's own")
     parser.add_argument("--engine-args", type=json.loads, default={}, help="JSON, for vLLM on both sides")
     parser.add_argument("--compile-layers", action="store_true", help="on our side only")
     parser.add_argument("--prompts", type=int, default=32 if on_gpu else 4, help="a step, with 8 samples each")
     parser.add_argument("--tokens", type=int, default=512 if on_gpu else 128, help="the longest completion")
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKED_EXAMPLES), default=list(WORKED_EXAMPLES))
+    parser.add_argument("--workloads", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--trl-microbatch", type=int, nargs="+", choices=[2**power for power in range(9)])
     parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
@@ -92,24 +125,20 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if on_gpu else f"{len(os.sched_getaffinity(0))} CPU cores"
     print(f"{options.model} on {hardware}; TRL {version('trl')}, torch {version('torch')}")
     with tempfile.TemporaryDirectory() as folder:
-        model = save_random(options.model, options.tokenizer, folder) if options.model in SHAPES else options.model
         for name in options.workloads:
-            print(f"{name} prompts", flush=True)
-            steps = options.steps + 1
-            rows = build_prompts(problems, name, steps * options.prompts)
-            compare(
-                Workload(
-                    model,
-                    rows,
-                    steps,
-                    options.prompts,
-                    options.tokens,
-                    options.engine,
-                    options.engine_args,
-                    options.compile_layers,
-                ),
-                options.trl_microbatch or ([16, 32] if on_gpu else TRL_MICROBATCH[name]),
+            print(name, flush=True)
+            case, steps, place = CASES[name], options.steps + 1, Path(folder, name)
+            model, prompts = case.model or options.model, case.prompts or options.prompts
+            model = save_random(model, options.tokenizer, str(place)) if model in SHAPES else model
+            if case.tools:
+                model = save_tool_user(model, [problem["question"] for problem in problems], place)
+            rows, engine = build_prompts(problems, case.shots, steps * prompts), options.engine or case.engine
+            sizes, settings = (
+                (steps, prompts, case.tokens or options.tokens),
+                (options.engine_args, options.compile_layers),
             )
+            workload = Workload(model, rows, *sizes, engine, *settings, case.lora, case.tools)
+            compare(workload, options.trl_microbatch or ([16, 32] if on_gpu else [case.trl_microbatch]))
 
 
 if __name__ == "__main__":

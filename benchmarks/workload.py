@@ -8,12 +8,18 @@ from typing import Any
 import torch
 
 from lightning_rollout.engines.vllm_engine import CPU_DEFAULTS
+from lightning_rollout.rewards.builtin import similarity
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_GENERATIONS = 8
-LEARNING_RATE = 1e-6
 IMPORTANCE_CLIP = 3.0
-WORKED_EXAMPLES = {"short": 0, "long": 4}
+TOOL_TURNS, TOKENS_A_CALL = 5, 64
+# Both sides log these under the same names.
+LOGGED = {
+    "length": "completions/mean_length",
+    "calls": "tools/call_frequency",
+    "gap": "sampling/sampling_logp_difference/mean",
+}
 
 
 @dataclass
@@ -25,7 +31,27 @@ class Workload:
     max_completion_length: int
     engine: str
     engine_overrides: dict[str, Any]
-    compile_layers: bool = False
+    compile_layers: bool
+    lora: bool
+    tools: bool
+    held_out: list[dict[str, Any]] | None = None  # with these, it learns the default task, and stops when it has
+    seed: int = 0
+
+    @property
+    def reward(self) -> Any:
+        return similarity if self.held_out else checksum_reward
+
+    @property
+    def learning_rate(self) -> float:
+        return 3e-5 if self.held_out else 1e-6
+
+    @property
+    def peft_config(self) -> Any:
+        from peft import LoraConfig
+
+        return (
+            LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear") if self.lora else None
+        )
 
     @property
     def engine_args(self) -> dict[str, Any]:
@@ -37,9 +63,8 @@ class Workload:
         return shared | {"max_num_batched_tokens": 4096} | CPU_DEFAULTS | self.engine_overrides
 
 
-def build_prompts(problems: list[dict[str, Any]], name: str, count: int) -> list[dict[str, Any]]:
+def build_prompts(problems: list[dict[str, Any]], shots: int, count: int) -> list[dict[str, Any]]:
     """Every prompt gets its own worked examples, so different prompts share only the template's header."""
-    shots = WORKED_EXAMPLES[name]
     drawn = iter(random.Random(0).sample(problems, count * (shots + 1)))
     rows = []
     for problem in drawn:
@@ -49,6 +74,17 @@ def build_prompts(problems: list[dict[str, Any]], name: str, count: int) -> list
             messages.append({"role": "assistant", "content": example["answer"]})
         rows.append({"prompt": [*messages, {"role": "user", "content": problem["question"]}]})
     return rows
+
+
+def look_up(word: str) -> str:
+    """Finds a word in the dictionary.
+
+    Args:
+        word: The word.
+    """
+    return (
+        f"The word {word} is on page {zlib.crc32(str(word).encode()) % 900} of the dictionary, which gives no example."
+    )
 
 
 def checksum_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
