@@ -1,7 +1,10 @@
 """Measuring and returning a device's memory."""
 
 import ctypes
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -27,6 +30,18 @@ def cache_host_allocations() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def sparing_old_objects(device: torch.device) -> Iterator[None]:
+    """A full garbage collection would walk all of torch and Transformers, and stop every thread for 0.3 s."""
+    if device.type == "cuda":
+        gc.collect()  # what is garbage now may hold device memory
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def gibibytes(size: float) -> str:

@@ -23,7 +23,7 @@ KEY = "key-5f0c9a1e"
 @pytest.fixture(scope="module")
 def url(model_folder):
     # The CPU build does not reload a head that is tied to the embedding.
-    untied = ["--hf-overrides", '{"tie_word_embeddings": false}', "--load-format=auto"]
+    untied = ["--hf-overrides", '{"tie_word_embeddings": false}']
     model = tiny.make_model(tie_word_embeddings=False)
     model.lm_head.weight.data = model.model.embed_tokens.weight.data.clone()
     model.generation_config.update(do_sample=True, repetition_penalty=3.0, top_k=2)  # which must not be used

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import pkgutil
 import sys
@@ -29,6 +30,7 @@ class Server:
         try:
             if method == "start":
                 self._backend = pkgutil.resolve_name(args[0])(*args[1:])
+                gc.freeze()  # or each full collection would hold up the replies for 0.3 s
             elif method == "generate":
                 request, watched = args
                 watch = (lambda tokens: self._connection.send((call_id, tokens, PROGRESS))) if watched else None

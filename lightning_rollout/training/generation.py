@@ -19,6 +19,7 @@ from lightning_rollout.engines import Engine
 from lightning_rollout.engines.fleet import Fleet
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.errors import EngineError
+from lightning_rollout.memory import sparing_old_objects
 from lightning_rollout.records import Completion, Group, Prompt, Sampling
 from lightning_rollout.rewards.model import RewardModel
 from lightning_rollout.rewards.scorer import Scorer
@@ -111,6 +112,7 @@ class Generation:
             self.engines.start(max_model_len, record_routing, policy.codec.vision and policy.codec.vision.processor)
         parts = (self.player, self.scorer, policy.algorithm, policy.reference_service)
         self.collector, self.started = Collector(self.loop, self.pool, *parts), True
+        keep(sparing_old_objects(device))
         self._cleanup.callback(lambda: wait([self.loop.submit(self.collector.close())], timeout=5))
 
     @contextmanager
