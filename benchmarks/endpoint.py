@@ -5,57 +5,64 @@ The time added is a client's wait, less the time that its request spent with the
 
 import argparse
 import asyncio
+import json
 import multiprocessing
 import random
+import re
 import socket
 import tempfile
 import time
+from collections import Counter
 from itertools import count
 from unittest import mock
 
-import aiohttp
 import numpy as np
 
 KEY, GROUP = "benchmark", 4
 
 
-async def call_until(stop, url, clients):
+async def post(connection, path, body):
+    """Bare HTTP, since the time that a client library takes over a burst of replies is not the endpoint's."""
+    (reader, writer), content = connection, json.dumps(body)
+    headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}"
+    writer.write(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{content}".encode())
+    head = await reader.readuntil(b"\r\n\r\n")
+    reply = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+    if not head.startswith(b"HTTP/1.1 200"):
+        raise ConnectionError(reply)
+    return json.loads(reply)
+
+
+async def call_until(stop, port, clients):
     """Returns each request's question, status and seconds. Every call is rewarded, and a few groups are committed."""
-    records, numbers, rewarded = [], count(), {}
-    headers, connector = {"Authorization": f"Bearer {KEY}"}, aiohttp.TCPConnector(limit=0)
+    records, numbers, rewarded = [], count(), Counter()
 
     async def client(generator):
+        connection = await asyncio.open_connection("127.0.0.1", port)
         while not stop.is_set():
             number = next(numbers)
-            question = f"Write about the number {number}."
+            question, task = f"Write about the number {number}.", number // GROUP
             body = {"messages": [{"role": "user", "content": question}], "max_tokens": generator.randint(1, 32)}
-            began = time.perf_counter()
             try:
-                async with session.post("/v1/chat/completions", json=body) as response:
-                    reply = await response.json()
-                if stop.is_set():
-                    return
-                records.append((question, response.status, time.perf_counter() - began))
-                task = number // GROUP
+                began = time.perf_counter()
+                reply = await post(connection, "/v1/chat/completions", body)
+                records.append((question, 200, time.perf_counter() - began))
                 feedback = {"reward": generator.random(), "msg_ids": [reply["id"]], "task_id": task}
-                await (await session.post("/feedback", json=feedback, raise_for_status=True)).read()
-                rewarded[task] = rewarded.get(task, 0) + 1
-                if rewarded[task] == GROUP and task % (clients // GROUP) == 0:
-                    await (await session.post("/commit", json={"task_ids": [task]}, raise_for_status=True)).read()
-            except (aiohttp.ClientError, KeyError) as error:
-                if not stop.is_set():
+                await post(connection, "/feedback", feedback)
+                rewarded[task] += 1
+                if rewarded[task] == GROUP and task % max(1, clients // GROUP) == 0:
+                    await post(connection, "/commit", {"task_ids": [task]})
+            except (OSError, EOFError) as error:
+                if not stop.is_set():  # those that wait when the run ends get 503
                     records.append((question, repr(error), 0.0))
 
-    async with aiohttp.ClientSession(
-        url, headers=headers, connector=connector, timeout=aiohttp.ClientTimeout()
-    ) as session:
-        await asyncio.gather(*(client(random.Random(seed)) for seed in range(clients)))
+    await asyncio.gather(*(client(random.Random(seed)) for seed in range(clients)))
     return records
 
 
-def run_clients(start, stop, url, clients, results):
+def run_clients(start, stop, port, clients, results):
     start.wait()
-    results.put(asyncio.run(call_until(stop, url, clients)))
+    results.put(asyncio.run(call_until(stop, port, clients)))
 
 
 def main():
@@ -76,7 +83,7 @@ def main():
         port = probe.getsockname()[1]
     context = multiprocessing.get_context("spawn")
     start, stop, results, with_engines = context.Event(), context.Event(), context.Queue(), []
-    arguments = (start, stop, f"http://127.0.0.1:{port}", options.clients, results)
+    arguments = (start, stop, port, options.clients, results)
     context.Process(target=run_clients, args=arguments, daemon=True).start()
 
     async def timed(pool, request, *args, **kwargs):

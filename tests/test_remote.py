@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 from lightning_rollout import Judge, RemoteEngine, RemoteReference, make_algorithm, retries
 from lightning_rollout.errors import EngineError, InputError, RewardError
+from lightning_rollout.http_client import HttpClient
 from tests import tiny
 from tests.runs import fit, make_module
 from tests.servers import free_port, vllm_serve
@@ -60,6 +62,21 @@ def test_reward_rises_and_the_server_follows_the_trainer(url, staleness):
     assert run.metrics[-1]["reward"] > run.metrics[0]["reward"] + 0.3 and not os.listdir("shared")
     assert max(metrics["weights/staleness"] for metrics in run.metrics) in range(bool(staleness), staleness + 1)
     assert staleness or max(metrics["sampling/sampling_logp_difference/max"] for metrics in run.metrics) < 0.02
+
+
+def test_a_server_that_goes_away_mid_step_gets_the_weights_again_when_it_returns(url, monkeypatch):
+    async def call(client, path, *args, **kwargs):
+        paths.append(path)
+        if paths.count("completions") == 20 and not outage:
+            outage.append(time.monotonic())
+        away = outage and time.monotonic() < outage[0] + 2
+        return await original(nobody if away else client, path, *args, **kwargs)
+
+    original, nobody, paths, outage = HttpClient.call, HttpClient(f"http://127.0.0.1:{free_port()}", None), [], []
+    monkeypatch.setattr(HttpClient, "call", call)
+    with pytest.warns(UserWarning, match="Engine 0 failed.*cannot be reached"):
+        run = fit(RemoteEngine(url, "shared"), data={"shuffle": False})
+    assert run.rows == [[0, 1, 2, 3], [4, 5, 6, 7]] and paths.count("/collective_rpc") == 3
 
 
 def test_the_endpoint_serves_from_a_remote_engine(url):

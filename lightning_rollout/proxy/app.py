@@ -73,17 +73,20 @@ async def _answer(request: Request, body: schema.Chat | schema.Text, prompt: Any
     def on_text(index: int, text: str) -> None:
         chunks.put_nowait(answer.text_chunk(index, text))
 
+    def choice(index: int) -> Any:
+        return caller.generate(prompt, tools, limit, body.stop, partial(on_text, index) if body.stream else None)
+
     async def generate() -> list[Reply]:
         try:
             async with asyncio.TaskGroup() as tasks:
-                watchers = [partial(on_text, index) if body.stream else None for index in range(body.n)]
-                choices: Any = (caller.generate(prompt, tools, limit, body.stop, watcher) for watcher in watchers)
-                running = list(map(tasks.create_task, choices))
+                others = [tasks.create_task(choice(index)) for index in range(1, body.n)]
+                first = await choice(0)  # without a task, which would put its reply behind all others of a burst
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        replies = [task.result() for task in running]
+        replies = [first, *(task.result() for task in others)]
         for call_id, reply in zip(answer.choice_ids(), replies, strict=True):
             caller.record(call_id, reply)
+        chunks.put_nowait(None)
         return replies
 
     work = asyncio.create_task(generate())
