@@ -36,7 +36,7 @@ class _Path:
     @classmethod
     def of(cls, turn: Completion) -> "_Path":
         # The last sampled token predicts nothing, so it never goes through the model.
-        inputs = array("q", turn.prompt_ids) + array("q", turn.token_ids[:-1])
+        inputs = array("i", turn.prompt_ids) + array("i", turn.token_ids[:-1])
         return cls(turn, np.asarray(inputs), (turn.images.digest if turn.images else 0, inputs))
 
     def shares(self, other: "_Path | None", padded: bool) -> int:
