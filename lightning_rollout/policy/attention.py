@@ -55,7 +55,7 @@ class TokenForest:
         for *block, mask in zip(queries, keys, values, masks, strict=True):
             # Keeping every block's probabilities would take memory by the square of the length.
             recompute = mask.shape[1] > _KEYS_TO_KEEP and torch.is_grad_enabled()
-            attend = partial(checkpoint, _attend, use_reentrant=False) if recompute else _attend
+            attend: Any = partial(checkpoint, _attend, use_reentrant=False) if recompute else _attend
             outputs.append(attend(*block, mask, softcap))
         return torch.cat(outputs)[None].to(value.dtype)
 
