@@ -149,7 +149,7 @@ def killed_mid_sync(engine):
 
 def tensor_parallel(*cases):
     distributed.init_process_group("gloo")
-    engine = VLLMEngine(tensor_parallel_size=2, kv_cache_memory_bytes=1 << 26, buffer_bytes=20_000)
+    engine = VLLMEngine(enable_lora=True, tensor_parallel_size=2, kv_cache_memory_bytes=1 << 26, buffer_bytes=20_000)
     engine.start(get_peft_model(load("llama"), strategies.lora()), 64)
     with closing(engine):
         gaps = run_cases(engine, "llama", cases, 2)

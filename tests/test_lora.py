@@ -25,7 +25,7 @@ def uneven_adapter():
 
 
 def running(model):
-    engine = VLLMEngine(kv_cache_memory_bytes=1 << 26)
+    engine = VLLMEngine(enable_lora=True, kv_cache_memory_bytes=1 << 26)
     engine.start(model.to(tiny.DEVICE), 128, torch.bfloat16)
     return closing(engine)
 

@@ -110,7 +110,7 @@ def test_one_vllm_engine_spans_both_nodes_and_takes_only_the_adapter(address, mo
 
     original, loads = RayEngine.load, []
     monkeypatch.setattr(RayEngine, "load", load)
-    engine = RayEngine(1, address, 2, "vllm", tensor_parallel_size=2, kv_cache_memory_bytes=1 << 26, start_timeout=400)
+    engine = RayEngine(1, address, 2, "vllm", tensor_parallel_size=2, kv_cache_memory_bytes=1 << 26, enable_lora=True)
     run = fit(engine, make_module(learning_rate=0.03, peft_config=strategies.lora()), max_steps=3)
     assert loads == ["load_weights", *["load_adapter"] * 3] and max(metrics[GAP] for metrics in run.metrics) < 0.02
     assert tiny.logprob_gap(tiny.make_model(), [episode.turns[0] for episode in run.episodes[-16:]]) > 0.1

@@ -82,7 +82,7 @@ class VLLMBackend:
             "disable_log_stats": True,
             "enable_return_routed_experts": spec.record_routing,
         }
-        if spec.adapter and options.get("enable_lora", True):
+        if options.pop("enable_lora", True) and spec.adapter:
             defaults |= _adapter_arguments(spec.adapter, defaults | options)
         # The context picks the batch limits: the default one would run only 128 sequences at once on any GPU.
         arguments = AsyncEngineArgs(**defaults | options)

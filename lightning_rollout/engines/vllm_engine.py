@@ -21,6 +21,7 @@ _FIXED_ARGUMENTS = {
 CPU_DEFAULTS = {
     "enforce_eager": True,  # compiling takes minutes
     "kv_cache_memory_bytes": 2 << 30,
+    "enable_lora": False,  # a merged adapter generates over three times as fast
     "block_size": 32,  # prefixes are shared in whole blocks
     "enable_chunked_prefill": False,  # the CPU build dies when it splits the prompt of a seeded request
 }

@@ -85,7 +85,7 @@ def follows(model, limit, **arguments):
 
 
 def check_adapter(device):
-    return follows(get_peft_model(tiny.make_model(**WIDER), strategies.lora()).to(device), 0.1)
+    return follows(get_peft_model(tiny.make_model(**WIDER), strategies.lora()).to(device), 0.1, enable_lora=True)
 
 
 def check_fp8(device):
