@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping
 
 from benchmarks.meters import TARGET_REWARD
-from benchmarks.workload import MODEL
+from benchmarks.workload import MODEL, TRAINER
 from lightning_rollout import PolicyModule, RayEngine, RemoteEngine, RolloutCallback, RolloutDataModule
 from lightning_rollout.data.tasks import last_word
 from lightning_rollout.rewards.builtin import similarity
@@ -76,18 +76,12 @@ def run(mode: str, options: argparse.Namespace) -> None:
                 totals,
                 EarlyStopping("val/reward", patience=99, mode="max", stopping_threshold=TARGET_REWARD),
             ],
-            devices=1,
             max_steps=options.steps,
             val_check_interval=4,
             check_val_every_n_epoch=None,
             num_sanity_val_steps=-1,
-            precision="bf16-mixed",
-            gradient_clip_val=1.0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
             default_root_dir=folder,
+            **TRAINER,
         )
         trainer.fit(PolicyModule(options.model, 3e-5), datamodule=data)
     before, after = rollout.initial_validation["val/reward"], trainer.callback_metrics["val/reward"]

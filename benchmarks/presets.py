@@ -12,7 +12,7 @@ import lightning as L
 import torch
 from matplotlib import pyplot
 
-from benchmarks.workload import MODEL
+from benchmarks.workload import MODEL, TRAINER
 from lightning_rollout import PolicyModule, RolloutCallback, RolloutDataModule, make_algorithm
 from lightning_rollout.algorithms import PRESETS, settings_of
 from lightning_rollout.data.tasks import last_word
@@ -37,18 +37,12 @@ def train(module: PolicyModule, data: RolloutDataModule, rollout: RolloutCallbac
     with tempfile.TemporaryDirectory() as folder:
         L.Trainer(
             callbacks=[rollout, curve],
-            devices=1,
             max_steps=rollouts * updates,
             val_check_interval=every * updates,
             check_val_every_n_epoch=None,
             num_sanity_val_steps=-1,
-            precision="bf16-mixed",
-            gradient_clip_val=1.0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
             default_root_dir=folder,
+            **TRAINER,
         ).fit(module, datamodule=data)
     return curve
 

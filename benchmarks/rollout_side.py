@@ -43,13 +43,8 @@ def run(workload: shared.Workload, folder: str) -> list[dict[str, float]]:
     meter = StepMeter(model.model, model.tokenizer, workload.held_out)
     L.Trainer(
         callbacks=[rollout, StepLog(meter)],
-        devices=1,
         max_steps=workload.steps,
-        precision="bf16-mixed",
-        gradient_clip_val=1.0,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
         default_root_dir=folder,
+        **shared.TRAINER,
     ).fit(model, datamodule=data)
     return meter.steps

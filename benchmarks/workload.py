@@ -13,6 +13,8 @@ from lightning_rollout.rewards.builtin import similarity
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_GENERATIONS = 8
 IMPORTANCE_CLIP = 3.0
+TRAINER: dict[str, Any] = {"devices": 1, "precision": "bf16-mixed", "gradient_clip_val": 1.0, "logger": False}
+TRAINER |= dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 TOOL_TURNS, TOKENS_A_CALL = 5, 64
 # Both sides log these under the same names.
 LOGGED = {

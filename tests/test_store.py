@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import sqlite3
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from lightning_rollout.errors import InputError, StoreError
 from lightning_rollout.proxy.guard import Refusal
 from lightning_rollout.proxy.store import Store
 from lightning_rollout.records import Completion, Images
+from tests.servers import free_port
 from tests.serving import Outside, serve, wait_for
 from tests.test_strategies import ENVIRONMENT
 
@@ -133,8 +133,7 @@ def test_a_run_trains_from_postgresql(transformers_engine, postgres):
 
 
 def test_two_ranks_serve_and_after_sigkill_each_acknowledged_group_is_trained_once(transformers_engine):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "tests.scripted_endpoint", str(port), "2", "9"]
     trainer, outside = (
         subprocess.Popen(command, env=ENVIRONMENT, process_group=0),

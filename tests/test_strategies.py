@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from contextlib import chdir
@@ -15,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_rollout import TransformersEngine
 from tests import strategies, tiny
+from tests.servers import free_port
 from tests.strategies import error_against_one_process, load, run_cases, started
 
 NAMES = ["ddp", "fsdp2", "fsdp", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
@@ -39,9 +39,7 @@ def torchrun(folder, *arguments):
 
 def like_srun(folder, *arguments):
     """Two tasks with the variables that `srun` sets."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     job = {"NTASKS": 2, "NTASKS_PER_NODE": 2, "JOB_ID": 7, "JOB_NAME": "test", "NODEID": 0, "NODELIST": "127.0.0.1"}
     tasks = []
     for rank in range(2):
