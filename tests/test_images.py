@@ -2,6 +2,7 @@ import base64
 import io
 from pathlib import Path
 
+import openai
 import pytest
 import torch
 from PIL import Image
@@ -38,6 +39,11 @@ def make_model():
 def picture(colour, size=(40, 30), **options):
     Image.new("RGB", size, colour).save(file := io.BytesIO(), "PNG", **options)
     return file.getvalue()
+
+
+def cut_off(kind):
+    Image.effect_noise((200, 200), 64).save(file := io.BytesIO(), kind)
+    return file.getvalue()[:5000]
 
 
 def even_tokens(completion_ids, **_):
@@ -109,6 +115,8 @@ def test_an_image_is_the_same_prompt_in_every_form_that_data_sets_use(processor)
     for columns, message in [
         ({"image": "missing.png"}, "missing.png could not be read"),
         ({"image": b"text"}, "none of PNG"),
+        ({"image": cut_off("JPEG")}, "is damaged"),
+        ({"image": cut_off("PNG")}, "is damaged"),
         ({"image": picture("red", (8000, 5000))}, "the limit is"),
         ({"image": "https://example.com/a.png"}, "nothing is fetched"),
         ({"prompt": "<image><image>", "image": red}, "places for 2 images"),
@@ -125,6 +133,9 @@ def test_a_model_that_reads_no_images_refuses_them(transformers_engine):
 
 def test_images_come_through_the_endpoint_and_its_store(image_engine, processor):
     def agent(outside):
+        damaged = {"url": "data:image/jpeg;base64," + base64.b64encode(cut_off("JPEG")).decode()}
+        with pytest.raises(openai.BadRequestError, match="is damaged"):
+            outside.chat([{"role": "user", "content": [{"type": "image_url", "image_url": damaged}]}])
         for run, colour in enumerate(COLOURS):
             url = "data:image/png;base64," + base64.b64encode(picture(colour)).decode()
             chat = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]

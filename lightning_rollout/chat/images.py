@@ -4,7 +4,8 @@ import base64
 import io
 import os
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -91,10 +92,7 @@ def load(file: File) -> Any:
     from PIL import Image, ImageOps
 
     with _open(file) as image:
-        try:
-            upright = ImageOps.exif_transpose(image).convert("RGBA")
-        except OSError as error:
-            raise InputError(f"{_name(file)} is damaged: {error}") from error
+        upright = ImageOps.exif_transpose(image).convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
 
 
@@ -154,10 +152,15 @@ def _parts(content: Any) -> list[dict[str, Any]]:
 
 def _size(file: File) -> tuple[int, int]:
     with _open(file) as image:
-        return image.size[::-1] if image.getexif().get(0x0112) in _TURNED_SIDEWAYS else image.size
+        size = image.size[::-1] if image.getexif().get(0x0112) in _TURNED_SIDEWAYS else image.size
+        # Decoded, and small where the format allows, since damage that only the engine found would end the run.
+        image.draft(None, (1, 1))
+        image.load()
+        return size
 
 
-def _open(file: File) -> Any:
+@contextmanager
+def _open(file: File) -> Iterator[Any]:
     from PIL import Image
 
     try:
@@ -165,10 +168,14 @@ def _open(file: File) -> Any:
     except (OSError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or f"it is none of {', '.join(_FORMATS)}, or far too large"
         raise InputError(f"{_name(file)} could not be read: {reason}.") from error
-    if image.width * image.height > MAX_PIXELS:
-        image.close()
-        raise InputError(f"{_name(file)} has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,}.")
-    return image
+    with image:
+        if image.width * image.height > MAX_PIXELS:
+            size = f"{image.width} x {image.height}"
+            raise InputError(f"{_name(file)} has {size} pixels, and the limit is {MAX_PIXELS:,}.")
+        try:
+            yield image
+        except OSError as error:
+            raise InputError(f"{_name(file)} is damaged: {error}") from error
 
 
 def _name(file: File) -> str:
