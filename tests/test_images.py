@@ -131,6 +131,11 @@ def test_a_model_that_reads_no_images_refuses_them(transformers_engine):
         fit(transformers_engine, data={"train": [{"prompt": "w1", "image": picture("red")}]})
 
 
+def test_to_such_a_model_an_image_column_without_pictures_is_just_a_column(transformers_engine):
+    rows = [{"prompt": "w1", "image": value} for value in (7, "python:3.11", {"tag": "latest"}, [1, 2])]
+    assert sorted(fit(transformers_engine, data={"train": rows}, max_steps=1).rows[0]) == [0, 1, 2, 3]
+
+
 def test_images_come_through_the_endpoint_and_its_store(image_engine, processor):
     def agent(outside):
         damaged = {"url": "data:image/jpeg;base64," + base64.b64encode(cut_off("JPEG")).decode()}

@@ -63,11 +63,11 @@ class Codec:
         self._special = _any_of(special + self.tokenizer.convert_ids_to_tokens(list(self.stop_ids)))
 
     def images_in(self, row: Mapping[str, Any]) -> list[Any]:
-        """To a model that reads none, text in such a column is just a column, unless it names a picture."""
+        """To a model that reads none, such a column is just a column, unless it holds or names a picture."""
         images = images_of(row)
         if self.vision:
             return images
-        return [one for one in images if not isinstance(one, str) or _is_picture(Path(one))]
+        return [one for one in images if _is_picture(one)]
 
     def encode(self, rows: dict[int, dict[str, Any]], key: str, form: ChatFormat, source: str) -> list[Encoded]:
         """The prompts in the column `key`. `rows` is keyed by place, for messages."""
@@ -155,5 +155,9 @@ def _any_of(tokens: list[str | None]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def _is_picture(path: Path) -> bool:
-    return path.suffix.lower() in _IMAGE_SUFFIXES and path.is_file()
+def _is_picture(value: Any) -> bool:
+    if isinstance(value, str | Path):
+        return Path(value).suffix.lower() in _IMAGE_SUFFIXES and Path(value).is_file()
+    if isinstance(value, Mapping):
+        return any(map(_is_picture, value.values()))
+    return isinstance(value, bytes) or hasattr(value, "getexif")
