@@ -25,7 +25,8 @@ def reference_and_policy(kind="llama", **changes):
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
 def test_trees_give_the_padded_gradient(kind, monkeypatch):
-    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 100 * tiny.VOCABULARY)
+    monkeypatch.setitem(head.SLAB_BYTES, "cpu", 400 * tiny.VOCABULARY)
+    monkeypatch.setitem(head.BLOCK_LOGITS, "cpu", 30 * tiny.VOCABULARY)
     reference, policy = reference_and_policy(kind, attention_dropout=0.5)
     assert prepare.enable_trees(policy, CPU) is None
     samples = tiny.make_samples()
@@ -112,9 +113,12 @@ def test_filler_adds_no_gradient():
 
 
 @pytest.mark.parametrize("sampling", [Sampling(1, 0.7, top_k=5), Sampling(1, 1.3, top_p=0.8), Sampling(1, 1, 0.9, 9)])
-def test_the_head_scores_the_truncated_distribution(sampling):
+@pytest.mark.parametrize("entropy_weight", [0, 0.3])
+def test_the_head_scores_the_truncated_distribution(sampling, entropy_weight, monkeypatch):
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+    monkeypatch.setitem(head.SLAB_BYTES, "cpu", 12 * 40 * 4)
+    monkeypatch.setitem(head.BLOCK_LOGITS, "cpu", 5 * 40)
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(8, 40), torch.randn(30, 8, requires_grad=True)
     logits = TopKLogitsWarper(sampling.top_k or 40)(None, layer(hidden) / sampling.temperature)
@@ -123,6 +127,8 @@ def test_the_head_scores_the_truncated_distribution(sampling):
     logprobs, entropy = head.head_logprobs(hidden, layer, targets, head.LogitTransform(), sampling)
     expected = distribution.log_prob(targets)
     torch.testing.assert_close((logprobs, entropy), (expected, distribution.entropy()))
+    if entropy_weight:
+        logprobs, expected = logprobs + entropy_weight * entropy, expected + entropy_weight * distribution.entropy()
     torch.testing.assert_close(*(torch.autograd.grad(one, inputs, upstream) for one in (logprobs, expected)))
 
 

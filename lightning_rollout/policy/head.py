@@ -1,4 +1,7 @@
-"""The output head, a chunk of tokens at a time: the logits of a whole micro-batch never exist."""
+"""The output head, in bounded memory: a slab of tokens at a time, and in fp32 only a block of that.
+
+The last slab's logits are overwritten with their gradient and kept, so usually the backward pass is just two products.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +14,8 @@ from lightning_rollout.policy.fusion import fused
 from lightning_rollout.policy.truncation import truncate_logits
 from lightning_rollout.records import Sampling
 
-LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
+SLAB_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31}
+BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 26}  # on a CPU, what stays in its caches
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,11 @@ def head_logprobs(
     """Each target's fp32 logprob under `sampling`, and the entropy there."""
     dtype = compute_dtype(head.weight)
     with torch.autocast(hidden.device.type, enabled=False):
-        arguments = (hidden.to(dtype), head.weight, head.bias, targets[:, None], getattr(head, "fused", False))
-        logprobs, entropy = _ChunkedHead.apply(*arguments, transform, sampling)
+        training = torch.is_grad_enabled()
+        mode = (training, training and getattr(head, "fused", False))
+        logprobs, entropy = _BoundedHead.apply(
+            hidden.to(dtype), head.weight, head.bias, targets[:, None], *mode, transform, sampling
+        )
     return logprobs, entropy
 
 
@@ -58,43 +65,67 @@ def _final_logits(raw: Tensor, targets: Tensor, transform: LogitTransform, sampl
     return truncate_logits(logits, sampling, keep=targets), slope
 
 
-def _logprob_and_entropy(raw: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    logprobs = _final_logits(raw, targets, *settings)[0].log_softmax(dim=-1)
-    return logprobs.gather(1, targets)[:, 0], -logprobs.exp().mul_(logprobs).sum(dim=-1)
+def _descent(probabilities: Tensor, targets: Tensor, slope: Tensor | float) -> Tensor:
+    """In place, the gradient of minus the targets' logprobs."""
+    if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, where a scatter would not
+        is_target = torch.arange(probabilities.shape[1], device=targets.device) == targets
+        probabilities = torch.where(is_target, probabilities - 1, probabilities)
+    else:
+        probabilities.scatter_(1, targets, probabilities.gather(1, targets) - 1)
+    return probabilities.mul_(slope) if torch.is_tensor(slope) or slope != 1 else probabilities
 
 
-def _raw_gradient(raw: Tensor, targets: Tensor, upstream: Tensor, of_entropy: Tensor | None, *settings: Any) -> Tensor:
+def _score(raw: Tensor, targets: Tensor, keep: bool, *settings: Any) -> tuple[Tensor, Tensor]:
+    """The logprobs and the entropy. With `keep`, `raw` becomes its own `_descent`."""
     logits, slope = _final_logits(raw, targets, *settings)
-    gradient = logits.softmax(dim=-1)
-    through_entropy = None
+    logprobs = logits.log_softmax(dim=-1)
+    chosen, probabilities = logprobs.gather(1, targets)[:, 0], logprobs.exp()
+    entropy = -logprobs.mul_(probabilities).sum(dim=-1)
+    if keep:
+        raw.copy_(_descent(probabilities, targets, slope))
+    return chosen, entropy
+
+
+def _differentiate(raw: Tensor, targets: Tensor, of_logprobs: Tensor, of_entropy: Any, *settings: Any) -> None:
+    """`raw` becomes its own gradient."""
+    logits, slope = _final_logits(raw, targets, *settings)
+    probabilities, through_entropy = logits.softmax(dim=-1), None
     if of_entropy is not None:
         logprobs = logits.log_softmax(dim=-1)
-        through_entropy = gradient * ((gradient * logprobs).sum(dim=-1, keepdim=True) - logprobs) * of_entropy[:, None]
-    if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, where a scatter would not
-        gradient = torch.where(torch.arange(raw.shape[1], device=raw.device) == targets, gradient - 1, gradient)
-    else:
-        gradient.scatter_(1, targets, gradient.gather(1, targets) - 1)
-    gradient = gradient.mul_(-upstream[:, None] * slope)
-    return (gradient if through_entropy is None else gradient + through_entropy * slope).to(raw.dtype)
+        centred = (probabilities * logprobs).sum(dim=-1, keepdim=True) - logprobs
+        through_entropy = probabilities * centred * of_entropy[:, None] * slope
+    gradient = _descent(probabilities, targets, slope).mul_(-of_logprobs[:, None])
+    raw.copy_(gradient if through_entropy is None else gradient + through_entropy)
 
 
-def _chunks(hidden: Tensor, weight: Tensor, sampling: Sampling) -> list[slice]:
+def _parts(rows: int, most: int) -> list[slice]:
     """Of equal sizes, since a lone last row would be compiled as a case of its own."""
-    logits = LOGITS_PER_CHUNK[hidden.device.type] // (4 if sampling.top_p < 1 else 1)  # sorting takes room
-    count = -(-len(hidden) // max(1, logits // len(weight)))
-    return [slice(len(hidden) * part // count, len(hidden) * (part + 1) // count) for part in range(count)]
+    count = -(-rows // max(1, most))
+    return [slice(rows * part // count, rows * (part + 1) // count) for part in range(count)]
 
 
-class _ChunkedHead(torch.autograd.Function):
+def _slabs(hidden: Tensor, weight: Tensor) -> list[slice]:
+    return _parts(len(hidden), SLAB_BYTES[hidden.device.type] // (len(weight) * hidden.dtype.itemsize))
+
+
+def _blocks(raw: Tensor) -> list[slice]:
+    return _parts(len(raw), max(4, BLOCK_LOGITS[raw.device.type] // raw.shape[1]))
+
+
+class _BoundedHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, fuse: bool, *settings: Any
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, training: bool, fuse: bool, *settings: Any
     ) -> tuple[Tensor, Tensor]:
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         chosen, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        score = fused(_logprob_and_entropy) if fuse and any(ctx.needs_input_grad) else _logprob_and_entropy
-        for rows in _chunks(hidden, weight, settings[1]):
-            chosen[rows], entropy[rows] = score(linear(hidden[rows], weight, bias), targets[rows], *settings)
+        score, slabs = fused(_score) if fuse else _score, _slabs(hidden, weight)
+        for slab in slabs:
+            raw, keep = linear(hidden[slab], weight, bias), training and slab is slabs[-1]
+            for rows in _blocks(raw):
+                chosen[slab][rows], entropy[slab][rows] = score(raw[rows], targets[slab][rows], keep, *settings)
+            ctx.kept = raw if keep else None
+            del raw
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.fuse, ctx.settings = fuse, settings
         ctx.set_materialize_grads(False)  # an unused entropy then costs nothing
@@ -104,18 +135,29 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
         of_logprobs, of_entropy = torch.zeros_like(gradients[1]) if gradients[0] is None else gradients[0], gradients[1]
-        hidden_grad = torch.empty_like(hidden)
-        weight_grad, bias_grad = (
-            torch.zeros_like(tensor, dtype=torch.float32) if needed else None
-            for tensor, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
-        )
-        differentiate = fused(_raw_gradient) if ctx.fuse else _raw_gradient
-        for rows in _chunks(hidden, weight, ctx.settings[1]):
-            upstream = (of_logprobs[rows], None if of_entropy is None else of_entropy[rows])
-            grad = differentiate(linear(hidden[rows], weight, bias), targets[rows], *upstream, *ctx.settings)
-            hidden_grad[rows] = grad @ weight
-            if weight_grad is not None:
-                weight_grad += grad.T @ hidden[rows]
-            if bias_grad is not None:
-                bias_grad += grad.sum(dim=0, dtype=torch.float32)
-        return hidden_grad, weight_grad, bias_grad, None, None, None, None
+        hidden_grad, weight_grad, bias_grad = torch.empty_like(hidden), None, None
+        differentiate = fused(_differentiate) if ctx.fuse else _differentiate
+        grad, ctx.kept = ctx.kept if of_entropy is None else None, None
+        for slab in reversed(_slabs(hidden, weight)):
+            scale = -of_logprobs[slab, None]  # of each row, and applied on the narrow side of the products
+            if grad is None:
+                grad, scale = linear(hidden[slab], weight, bias), torch.ones_like(scale)
+                for rows in _blocks(grad):
+                    upstream = (of_logprobs[slab][rows], None if of_entropy is None else of_entropy[slab][rows])
+                    differentiate(grad[rows], targets[slab][rows], *upstream, *ctx.settings)
+            hidden_grad[slab] = (grad @ weight) * scale
+            if ctx.needs_input_grad[1]:
+                weight_grad = _added(weight_grad, grad.T @ (hidden[slab] * scale).to(grad.dtype))
+            if ctx.needs_input_grad[2]:
+                bias_grad = _added(bias_grad, grad.T @ scale[:, 0].to(grad.dtype))
+            grad = None
+        return hidden_grad, weight_grad, bias_grad, None, None, None, None, None
+
+
+def _added(total: Tensor | None, part: Tensor) -> Tensor:
+    if total is None:
+        return part.float()
+    # A CPU would first make a whole fp32 copy of the part.
+    for rows in _parts(len(part), BLOCK_LOGITS[part.device.type] // part[0].numel()):
+        total[rows] += part[rows]
+    return total
