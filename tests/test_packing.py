@@ -84,3 +84,8 @@ def test_balanced_ranks_differ_by_no_more_than_the_last_group_given(costs, ranks
     assert sum(map(len, shares)) == len(costs)
     lightest = min(map(sum, shares))
     assert all(sum(share) - min(filter(None, share), default=0) <= lightest for share in shares)
+
+
+def test_a_pass_with_enough_tokens_ends_between_prompts_and_never_within_one():
+    pairs = [([prompt] * 5, [answer] * 11) for prompt in range(3) for answer in range(4)]
+    assert [len(batch.input_ids) for batch in pack(samples_of(pairs), Sampling(1), 1.0, 999, enough=20)] == [45] * 3

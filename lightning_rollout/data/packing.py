@@ -4,6 +4,7 @@ Sorted sequences are the paths of a trie in depth-first order, so each one adds 
 shares with the one before.
 """
 
+import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -71,11 +72,12 @@ def pack(
     max_tokens: int,
     padded: bool = False,
     with_image: Sample | None = None,
+    enough: float = math.inf,
 ) -> list[MicroBatch]:
     """A sample larger than `max_tokens` gets a micro-batch to itself.
 
     `padded` counts tokens for a model that will unroll the trees into padded rows. `with_image` joins each
-    micro-batch that has no image.
+    micro-batch that has no image. One that has `enough` tokens ends at the next prompt that shares little.
     """
     forests: list[_Forest] = []
     previous, size, rows, longest = None, 0, 0, 0
@@ -86,8 +88,10 @@ def pack(
         own_rows = 1 + sum(shared < len(before.tokens) for before, shared in shares)
         own_longest = max(len(path.tokens) for path in paths)
         rows, longest = rows + own_rows, max(longest, own_longest)
-        size = rows * longest if padded else size + own_size - ordered[0].shares(previous, padded)
-        if not forests or size > max_tokens:
+        shared = ordered[0].shares(previous, padded)
+        cheap_cut = size >= max(enough, 16 * shared) and shared < len(ordered[0].turn.prompt_ids)
+        size = rows * longest if padded else size + own_size - shared
+        if not forests or size > max_tokens or cheap_cut:
             forests.append([])
             size, rows, longest = own_size, own_rows, own_longest
         forests[-1].append((sample, paths))

@@ -19,6 +19,7 @@ from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.strategies import world
 
 _Piece = tuple[Trace, slice]  # some of an episode's sampled tokens
+_ENOUGH_FOR_A_CPU = 1000  # tokens in a pass: more would only spill out of its caches
 
 
 class ExperienceMaker:
@@ -91,7 +92,8 @@ class ExperienceMaker:
         # Ranks must all run the same layers, those that read images too.
         vision = self._policy.codec.vision
         with_image = Sample([vision.blank()], 0.0, 0.0) if vision and self._trainer.world_size > 1 else None
-        microbatches = pack(samples, self._sampling, scale, max_tokens, padded, with_image)
+        enough = _ENOUGH_FOR_A_CPU if self._trainer.strategy.root_device.type == "cpu" else max_tokens
+        microbatches = pack(samples, self._sampling, scale, max_tokens, padded, with_image, enough)
         missing = max(1, *world(self._trainer).gather(len(microbatches))) - len(microbatches)
         microbatches += [filler(self._sampling, with_image) for _ in range(missing)]
         for microbatch in microbatches:
