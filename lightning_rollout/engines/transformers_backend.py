@@ -9,6 +9,7 @@ from transformers.initialization import no_init_weights
 
 from lightning_rollout.chat.images import Vision
 from lightning_rollout.engines.decoding import Job, decode
+from lightning_rollout.engines.kv_cache import group_attention
 from lightning_rollout.engines.spec import ModelSpec, Result, Watch
 from lightning_rollout.errors import EngineError
 from lightning_rollout.memory import cache_host_allocations, release_cached_memory
@@ -28,6 +29,7 @@ class TransformersBackend:
         with spec.device, no_init_weights():
             self._model = spec.model_class._from_config(spec.config, dtype=spec.dtype, attn_implementation=attention)
         self._model.tie_weights()
+        group_attention(self._model)
         self._model.eval().requires_grad_(False)
         self._weights = Export(self._model, spec.device).tensors
         self._record_routing = spec.record_routing
@@ -72,7 +74,8 @@ class TransformersBackend:
             if level == 1:
                 self._offloaded[name] = weight.to("cpu", copy=True)
             weight.untyped_storage().resize_(0)
-        release_cached_memory(self._device)
+        if self._device.type == "cuda":  # a CPU's pages would only have to be faulted in again
+            release_cached_memory(self._device)
 
     async def wake(self, part: str) -> None:
         """The KV cache has nothing to wake: it lives only as long as a batch."""
