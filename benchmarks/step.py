@@ -98,7 +98,8 @@ def compare(workload: Workload, trl_microbatches: list[int]) -> None:
     floor = ours["operations"] / (rate := matrix_rate())
     print(
         f"  {best['seconds'] / ours['seconds']:.2f} times as fast as TRL, in {ours['peak'] / best['peak']:.2f} of its "
-        f"memory.\n  Training takes {ours['train'] / floor:.1f} times the floor: {floor:.2f} s at {rate:.2g} FLOP/s.",
+        f"memory.\n  Training takes {ours['train'] / floor:.1f} times the floor: {floor:.2f} s at {rate:.2g} FLOP/s."
+        f"\n  Sleep, wake and sync take {ours['sync'] / ours['seconds']:.1%} of our step.",
         flush=True,
     )
 

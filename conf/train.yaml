@@ -27,4 +27,5 @@ hydra:
     dir: ${paths.output_dir}
   help:
     app_name: lightning-rollout
-    header: "lightning-rollout [group=option ...] [key=value ...]: RL post-training of a language model\n"
+    header: "lightning-rollout [group=option ...] [key=value ...]: RL post-training of a language model\n\
+      lightning-rollout check [...]: validates the same run in seconds, without starting an engine\n"

@@ -42,6 +42,12 @@ class BackgroundLoop:
             except BaseException as error:
                 future.set_exception(error)
 
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Helps until it is done."""
+        (future := self.submit(coroutine)).add_done_callback(lambda _: self.wake_helper())
+        self.help(future.done)
+        return future.result()
+
     def wake_helper(self) -> None:
         self._jobs.put(None)
 

@@ -1,5 +1,6 @@
 """The callback that decides when the engine starts, wakes, generates, sleeps and stops."""
 
+import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,10 +12,18 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_rollout.cluster.ray_engine import RayEngine
+from lightning_rollout.disk import DISK_REMEDY, is_full_disk
 from lightning_rollout.engines import Engine, make_engine
 from lightning_rollout.engines.fleet import Fleet
-from lightning_rollout.errors import InputError, require_count
-from lightning_rollout.preflight import check_ranks, check_training, checked_data, fit_lengths
+from lightning_rollout.errors import require_count
+from lightning_rollout.preflight import (
+    check_ranks,
+    check_sampling,
+    check_scheduling,
+    check_training,
+    checked_data,
+    fit_lengths,
+)
 from lightning_rollout.records import Sampling
 from lightning_rollout.rewards.functions import RewardFuncs, RewardWeights, make_rewards
 from lightning_rollout.rewards.scorer import Scorer
@@ -25,14 +34,14 @@ from lightning_rollout.training.loaders import Rollouts
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.reporter import Reporter
 from lightning_rollout.training.serving import Serving
+from lightning_rollout.training.state import load_state, save_state
 from lightning_rollout.training.strategies import prepare_strategy
+from lightning_rollout.training.termination import take_over_sigterm
 from lightning_rollout.training.window import Window
 from lightning_rollout.workflows.generate import Limits
 from lightning_rollout.workflows.player import Player, Workflow
-from lightning_rollout.workflows.tools import EnvironmentFactory, Tool
-
-FORMAT_VERSION = 3
-_ADDED_SINCE_FORMAT_1: dict[str, Any] = {"kl_coef": None, "unfinished": [], "endpoint": None, "window": None}
+from lightning_rollout.workflows.tool_runner import Tool
+from lightning_rollout.workflows.tools import EnvironmentFactory
 
 
 class RolloutCallback(Callback):
@@ -62,6 +71,8 @@ class RolloutCallback(Callback):
         val_max_completion_length: By default, `max_completion_length`.
         pass_reward: The reward at which a validation sample counts towards pass@k.
         reward_timeout: Seconds for one call of a reward.
+        isolate: Whether sync rewards and tools run in worker processes. By default, those that keep no state do.
+        max_failure_ratio: The run stops when more than this share of episodes, tool calls or a reward's calls fail.
         max_logprob_gap: The mean gap between engine and trainer logprobs that stops the run.
         log_completions_every_n_steps: For loggers that take tables. 0 is never.
         offload: What leaves the GPU while the engine is awake: "optimizer" for its state, or "all" for the weights too.
@@ -98,30 +109,16 @@ class RolloutCallback(Callback):
         val_max_completion_length: int | None = None,
         pass_reward: float = 1.0,
         reward_timeout: float | None = 120.0,
+        isolate: bool | None = None,
+        max_failure_ratio: float = 0.5,
         max_logprob_gap: float | None = 0.25,
         log_completions_every_n_steps: int = 10,
         offload: str | None = None,
         replay_routing: bool = False,
         seed: int | None = None,
     ) -> None:
-        require_count("num_generations", num_generations)
-        require_count("val_num_generations", val_num_generations)
-        require_count("log_completions_every_n_steps", log_completions_every_n_steps, minimum=0)
-        require_count("max_staleness", max_staleness, minimum=0)
-        for name, count in (("seed", seed), ("prompts_ahead", prompts_ahead)):
-            if count is not None:
-                require_count(name, count, minimum=0)
-        if prompts_ahead and not max_staleness:
-            raise InputError("`prompts_ahead` needs a `max_staleness` above 0.")
-        for name, limit in (("reward_timeout", reward_timeout), ("max_logprob_gap", max_logprob_gap)):
-            if limit is not None and not limit > 0:
-                raise InputError(f"`{name}` must be above 0 or None, not {limit!r}.")
-        if offload not in (None, "optimizer", "all"):
-            raise InputError(f"`offload` must be None, 'optimizer' or 'all', not {offload!r}.")
-        if temperature == 0:
-            raise InputError("`temperature` must be above 0: greedy samples are all alike, and teach nothing.")
-        if val_temperature == 0 and val_num_generations > 1:
-            raise InputError("`val_num_generations` above 1 needs a `val_temperature` above 0.")
+        check_sampling(num_generations, temperature, val_num_generations, val_temperature)
+        check_scheduling(max_staleness, prompts_ahead, offload, seed)
         val_length = max_completion_length if val_max_completion_length is None else val_max_completion_length
         self.sampling = Sampling(max_completion_length, temperature, top_p, top_k)
         self.val_sampling = Sampling(val_length, val_temperature, val_top_p, val_top_k)
@@ -132,11 +129,11 @@ class RolloutCallback(Callback):
         self._request_limits()
         engine = RayEngine() if engine == "ray" else engine
         self.engine = engine if isinstance(engine, Engine | Fleet) else make_engine(engine)
-        self._scorer = Scorer(make_rewards(reward_funcs, reward_weights), reward_timeout)
-        limits = Limits(max_turns, max_context_length, tool_timeout, episode_timeout)
-        self._player = Player(workflow, tools, environment_factory, limits)
+        limits = Limits(max_turns, max_context_length, tool_timeout, episode_timeout, max_failure_ratio)
+        self._scorer = Scorer(make_rewards(reward_funcs, reward_weights), reward_timeout, isolate, max_failure_ratio)
+        self._player = Player(workflow, tools, environment_factory, limits, isolate)
         self._reporter = Reporter(max_logprob_gap, pass_reward, log_completions_every_n_steps)
-        self._generation: Generation | None = None
+        self.generation: Generation | None = None  # from `setup` on
         self._serving: Serving | None = None
 
     @property
@@ -159,13 +156,15 @@ class RolloutCallback(Callback):
         if policy.reference_service:
             policy.reference_service.check(self.sampling, policy.codec.tokenizer)
         completion = max(self.sampling.max_tokens, self.val_sampling.max_tokens)
-        self._max_model_len = fit_lengths(data, stage, policy, self._player, self.engine, completion)
+        max_model_len = fit_lengths(data, stage, policy, self._player, self.engine, completion)
         self.sampling, self.val_sampling = (
             replace(sampling, stop_ids=policy.codec.stop_ids) for sampling in (self.sampling, self.val_sampling)
         )
         seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
-        generation = Generation(trainer, policy, self.engine, self._player, self._scorer, self.offload)
-        self._trainer, self._generation, maker = trainer, generation, ExperienceMaker(trainer, policy, self.sampling)
+        parts = (policy, self.engine, self._player, self._scorer)
+        generation = Generation(trainer, *parts, max_model_len, self.offload, self.replay_routing)
+        self._trainer, self.generation, maker = trainer, generation, ExperienceMaker(trainer, policy, self.sampling)
+        self._users_handler = signal.getsignal(signal.SIGTERM)  # before Lightning installs its own
         self._serving = (
             Serving(trainer, data.endpoint, generation, self.sampling) if data.endpoint and stage == "fit" else None
         )
@@ -201,10 +200,14 @@ class RolloutCallback(Callback):
 
     def _started(self) -> Generation:
         """At the first batch, which after a resume may be one that was sampled before."""
-        assert self._generation is not None
-        if not self._generation.started:
-            self._generation.start(self._max_model_len, self.replay_routing)
-        return self._generation
+        trainer, generation = self._trainer, self.generation
+        assert generation is not None
+        if not generation.started:
+            if trainer.state.fn == "fit":
+                take_over_sigterm(trainer, self._users_handler)
+            self._reporter.report.open(trainer, generation.policy.name)
+            generation.start()
+        return generation
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -213,7 +216,7 @@ class RolloutCallback(Callback):
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        self._reporter.check(trainer)
+        self._reporter.check(trainer, optimizer)
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
@@ -227,14 +230,21 @@ class RolloutCallback(Callback):
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._serving:
-            self._serving.close()
-        if self._generation:
-            self._generation.close()
+        self._close(trainer, None)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.teardown(trainer, pl_module, "")  # which Lightning skips after an exception
+        """Lightning skips `teardown` after an exception."""
+        if is_full_disk(exception):
+            exception.add_note(DISK_REMEDY)
+        self._close(trainer, exception)
+
+    def _close(self, trainer: Trainer, exception: BaseException | None) -> None:
+        if self._serving:
+            self._serving.close()
+        if self.generation:
+            self.generation.close()
+        self._reporter.report.close(trainer, exception)
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -242,19 +252,8 @@ class RolloutCallback(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        own = {"format": FORMAT_VERSION, "seed": self._rollouts.seed, "initial_validation": self.initial_validation}
-        own["endpoint"] = self._serving and self._serving.state_dict()
-        own["window"] = self._rollouts.window and self._rollouts.window.state_dict(self._trainer.global_step)
-        return own | self._rollouts.maker.state_dict()
+        return save_state(self._rollouts, self._reporter, self._trainer.global_step)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["format"] > FORMAT_VERSION:
-            raise InputError(f"The checkpoint has format {state_dict['format']}: upgrade lightning-rollout to open it.")
-        self._rollouts.seed = state_dict["seed"]
-        self._reporter.initial_validation = state_dict["initial_validation"]
-        self._rollouts.maker.load_state_dict(state := _ADDED_SINCE_FORMAT_1 | state_dict)
-        if self._serving and state["endpoint"]:
-            self._serving.load_state_dict(state["endpoint"])
-        if self._rollouts.window and state["window"]:
-            self._rollouts.window.load_state_dict(state["window"])
+        load_state(self._rollouts, self._reporter, state_dict)

@@ -65,14 +65,15 @@ class Collector:
 
     def review(self, groups: list[Group], order: Order) -> None:
         only_source = order.training and not self._scorer.rewards and self._algorithm.advantage != "ignored"
+        self._scorer.review()
         self._player.review(groups, must_score=only_source)
 
-    async def probe(self, order: Order, wanted: bool) -> list[Completion]:
+    async def probe(self, order: Order) -> list[Completion]:
         """A few tokens from each engine, which are fresh even if all that will be trained on is not."""
         sampling = replace(order.sampling, max_tokens=min(order.sampling.max_tokens, _PROBE_TOKENS))
         prompt_ids, step = self._player.dialogue.codec.encode_text("The")[-1:], order.trainer_state.global_step
         requests = [Request(prompt_ids, sampling, derive_seed(order.seed, step, one)) for one in range(_PROBES)]
-        return await self._pool.ask_each(requests) if wanted else []
+        return await self._pool.ask_each(requests)
 
     async def complete(self, group: Group, sampling: Sampling, training: bool = True) -> None:
         """Adds to a scored group what training needs."""
@@ -90,6 +91,7 @@ class Collector:
     async def close(self) -> None:
         for future in list(self._running):
             future.cancel()
+        self._scorer.close()
         await self._player.close()
 
     async def _group(self, prompt: Prompt, order: Order) -> Group:

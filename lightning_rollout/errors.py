@@ -4,7 +4,11 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 
-class InputError(ValueError):
+class RolloutError(Exception):
+    """Its message says what to do, so the command shows it without a traceback."""
+
+
+class InputError(RolloutError, ValueError):
     """A setting, file, column, reward or model that cannot work."""
 
 
@@ -17,7 +21,7 @@ class EpisodeOver(Exception):
     """What `generate` raises when its episode has used up its turns or its context."""
 
 
-class EngineError(RuntimeError):
+class EngineError(RolloutError, RuntimeError):
     """The engine failed, or was used in the wrong state."""
 
 
@@ -30,23 +34,41 @@ class PassingError(EngineError):
 
 
 class EngineLostError(PassingError):
-    """One of several engines is gone, and the others can take its work."""
+    """An engine is gone, and another can take its work."""
 
 
-class RewardError(RuntimeError):
-    """A reward function raised, or returned something that is not a score."""
+class RewardError(RolloutError, RuntimeError):
+    """Most calls of a reward failed, or one returned something that is not a score."""
 
 
-class StoreError(RuntimeError):
+class StoreError(RolloutError, RuntimeError):
     """The endpoint's database failed."""
 
 
-class WorkflowError(RuntimeError):
-    """Most episodes of a workflow raised or ran out of time."""
+class WorkflowError(RolloutError, RuntimeError):
+    """Most episodes of a workflow, or most calls of its tools, failed."""
 
 
-class LogprobGapError(RuntimeError):
+class LogprobGapError(RolloutError, RuntimeError):
     """The engine and the trainer disagree so much that they cannot hold the same weights."""
+
+
+class GradientError(RolloutError, RuntimeError):
+    """Gradients are not finite."""
+
+
+class DiskFullError(RolloutError, OSError):
+    """A checkpoint, an export or a log found no room."""
+
+
+def with_notes(error: BaseException) -> str:
+    """The notes hold the end of an engine's log."""
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
+def require_positive(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, int | float) and value > 0):
+        raise InputError(f"`{name}` must be above 0 or None, not {value!r}.")
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 from lightning_rollout.errors import InputError
 
+USER_FILE = "user_file_"  # begins the module name of a file that is loaded here
+
 
 def find(name: Any, kind: str) -> Any:
     """`name` is "file.py:function" or "module:function". Anything but text is returned as it is."""
@@ -29,7 +31,7 @@ def is_async(function: Any) -> bool:
 
 def _load(file: Path) -> Any:
     """Once, so that tools and rewards from one file share its state."""
-    name = f"user_file_{file.stem}"
+    name = USER_FILE + file.stem
     identity = (file.resolve(), file.read_bytes())
     if getattr(sys.modules.get(name), "__loaded_from__", None) != identity:
         spec: Any = spec_from_file_location(name, file)

@@ -7,10 +7,30 @@ from lightning.pytorch import Trainer
 from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.engines import Engine
 from lightning_rollout.engines.fleet import Fleet
-from lightning_rollout.errors import InputError
+from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.rewards.scorer import Scorer
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.workflows.player import Player
+
+
+def check_sampling(num_generations: int, temperature: float, val_num_generations: int, val_temperature: float) -> None:
+    require_count("num_generations", num_generations)
+    require_count("val_num_generations", val_num_generations)
+    if temperature == 0:
+        raise InputError("`temperature` must be above 0: greedy samples are all alike, and teach nothing.")
+    if val_temperature == 0 and val_num_generations > 1:
+        raise InputError("`val_num_generations` above 1 needs a `val_temperature` above 0.")
+
+
+def check_scheduling(max_staleness: int, prompts_ahead: int | None, offload: str | None, seed: int | None) -> None:
+    require_count("max_staleness", max_staleness, minimum=0)
+    for name, count in (("seed", seed), ("prompts_ahead", prompts_ahead)):
+        if count is not None:
+            require_count(name, count, minimum=0)
+    if prompts_ahead and not max_staleness:
+        raise InputError("`prompts_ahead` needs a `max_staleness` above 0.")
+    if offload not in (None, "optimizer", "all"):
+        raise InputError(f"`offload` must be None, 'optimizer' or 'all', not {offload!r}.")
 
 
 def checked_data(trainer: Trainer, stage: str, scorer: Scorer, player: Player) -> RolloutDataModule:

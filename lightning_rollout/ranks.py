@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import distributed
 
-from lightning_rollout.errors import EngineError, InputError, RewardError, StoreError, WorkflowError
+from lightning_rollout.errors import InputError, RolloutError, with_notes
 
 T = TypeVar("T")
 _LONGEST_ROLLOUT = timedelta(days=1)
@@ -57,8 +57,8 @@ class Ranks:
         """Waits for all at the end of the block. One of this package's errors on one rank raises on each."""
         try:
             yield
-        except (EngineError, InputError, RewardError, StoreError, WorkflowError) as error:
-            self.gather((InputError if isinstance(error, InputError) else type(error), str(error)))
+        except RolloutError as error:
+            self.gather((InputError if isinstance(error, InputError) else type(error), with_notes(error)))
             raise
         failures: list[Any] = self.gather(None)
         for failure in filter(None, failures):

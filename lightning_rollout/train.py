@@ -1,6 +1,11 @@
 """The `lightning-rollout` command. Torch is imported only once Hydra has accepted the overrides."""
 
+import json
+import os
+import signal
+import subprocess
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,11 +13,13 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
+from hydra.types import RunMode
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_rollout.cli.launch import run_name
-from lightning_rollout.errors import InputError
+from lightning_rollout.disk import naming_full_disk
+from lightning_rollout.errors import InputError, RolloutError, with_notes
 
 OmegaConf.register_new_resolver("run_name", cache(run_name), replace=True)
 
@@ -29,10 +36,11 @@ def build(node: dict[str, Any], **objects: Any) -> Any:
         raise InputError(f"{node['_target_']}: {error}") from error
 
 
-def train(settings: dict[str, Any], output_dir: Path) -> None:
+def assemble(settings: dict[str, Any], output_dir: Path) -> tuple[Any, Any, Any, Any]:
+    """The Trainer, the module, the DataModule and the callback."""
     from lightning.pytorch import seed_everything
 
-    from lightning_rollout.cli.run import MetricsFile, ValidateAtEnd, fastest_precision, summary
+    from lightning_rollout.cli.run import MetricsFile, ValidateAtEnd, fastest_precision
 
     ckpt_path = settings["ckpt_path"]
     if ckpt_path not in (None, "last") and "://" not in ckpt_path and not Path(ckpt_path).exists():
@@ -52,20 +60,62 @@ def train(settings: dict[str, Any], output_dir: Path) -> None:
         default_root_dir=output_dir,
     )
     name = settings["model"].pop("name")
-    model = build(settings["model"], model=name, algorithm=build(settings["algorithm"]))
-    trainer.fit(model, datamodule=data, ckpt_path=ckpt_path)
+    return trainer, build(settings["model"], model=name, algorithm=build(settings["algorithm"])), data, rollout
+
+
+def train(settings: dict[str, Any], output_dir: Path) -> None:
+    from lightning_rollout.cli.run import summary
+
+    trainer, model, data, rollout = assemble(settings, output_dir)
+    trainer.fit(model, datamodule=data, ckpt_path=settings["ckpt_path"])
     model.save_pretrained(output_dir / "model")
     if trainer.is_global_zero:
         print(summary(trainer, rollout.initial_validation, output_dir))
 
 
-@hydra.main(config_path=str(Path(__file__).with_name("conf")), config_name="train", version_base="1.3")
-def main(config: DictConfig) -> None:
+def _check(settings: dict[str, Any], output_dir: Path) -> None:
+    from lightning_rollout.cli.check import check
+
+    check(*assemble(settings, output_dir))
+
+
+def _run_apart(job: Any) -> None:
+    """A sweep's job gets a process to itself, since Lightning starts further ranks by repeating the command line."""
+    folders = [f"--config-dir={one.path}" for one in job.runtime.config_sources if one.provider == "command-line"]
+    own = [one for one in job.overrides.task if not one.startswith("paths.output_dir=")]
+    print(f"\nJob {job.job.num}: {' '.join(own)}", flush=True)
+    where = f"paths.output_dir={json.dumps(job.runtime.output_dir, ensure_ascii=False)}"
+    process = subprocess.Popen([sys.executable, "-m", "lightning_rollout.train", *folders, *own, where])
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    if status := process.wait():
+        sys.exit(status)
+
+
+def _dispatch(command: Callable[[dict[str, Any], Path], None], config: DictConfig) -> None:
+    job = HydraConfig.get()
+    if job.mode == RunMode.MULTIRUN and command is train:
+        return _run_apart(job)
+    from lightning_rollout.cli.run import calm_console
+
+    calm_console()
+    settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     try:
-        settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        train(settings, Path(HydraConfig.get().runtime.output_dir))
-    except InputError as error:
-        sys.exit(f"Error: {error}")
+        with naming_full_disk(output_dir := Path(job.runtime.output_dir)):
+            command(settings, output_dir)
+    except RolloutError as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        sys.exit(f"Error: {with_notes(error)}")
+
+
+def main() -> None:
+    name = sys.argv.pop(1) if sys.argv[1:2] == ["check"] else "train"
+
+    @hydra.main(config_path=str(Path(__file__).with_name("conf")), config_name=name, version_base="1.3")
+    def run(config: DictConfig) -> None:
+        _dispatch(_check if name == "check" else train, config)
+
+    run()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ class Recorder(L.Callback):
         self.batches.append((trainer.global_step, batch))
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        if not shards_weights(trainer) and not uses_deepspeed(trainer):
+        skipped = all(parameter.grad is None for parameter in module.parameters())
+        if not (skipped or shards_weights(trainer) or uses_deepspeed(trainer)):
             self.gradients.append(tiny.flat_gradient(module.model).clone())
 
     def on_train_batch_end(self, trainer, *_):

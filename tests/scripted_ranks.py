@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from contextlib import closing
+from itertools import count
 from pathlib import Path
 from unittest import mock
 
@@ -22,7 +23,7 @@ from lightning_rollout import (
     token_logprobs,
 )
 from lightning_rollout.data.packing import pack
-from lightning_rollout.errors import EngineError, LogprobGapError, RewardError
+from lightning_rollout.errors import RolloutError
 from lightning_rollout.records import Request, Sampling
 from lightning_rollout.training import sharding
 from lightning_rollout.weights.export import Export
@@ -96,14 +97,20 @@ def loading(engine, name):
 def resume_then_fail(*cases):
     with started(TransformersEngine(buffer_bytes=5000), "llama") as engine:
         report("resumed", run_cases(engine, "llama", cases, 2))
-        failures = {fault.__name__: failure(fault, engine) for fault in (bad_reward, wrong_weights, killed_mid_sync)}
+        report(
+            "recovered",
+            {"killed": killed_and_restarted(engine)}
+            | {name: one_bad_gradient(engine, name) for name in ("ddp", "fsdp2", "fsdp")},
+        )
+        faults = (bad_reward, wrong_weights, bad_gradient_zero2, bad_gradient_zero3, killed_mid_sync)
+        failures = {fault.__name__: failure(fault, engine) for fault in faults}
     report("failures", failures)
 
 
 def failure(fault, engine):
     try:
         fault(engine)
-    except (EngineError, LogprobGapError, RewardError) as error:
+    except RolloutError as error:
         return f"{type(error).__name__}: {error}"
 
 
@@ -131,20 +138,62 @@ def wrong_weights(engine):
         fit(engine, PolicyModule("llama"), rollout={"num_generations": 16}, **two_ranks("ddp"))
 
 
-def killed_mid_sync(engine):
-    send = WeightSender.send
+def killing_in_syncs(engine, numbers):
+    """The second rank's engine."""
+    send, syncs = WeightSender.send, count()
 
     def killing(sender, shards, group):
-        def after_five():
-            for count, shard in enumerate(shards):
-                if count == 5 and RANK:
+        def after_five(doomed):
+            for place, shard in enumerate(shards):
+                if place == 5 and RANK and doomed:
                     psutil.Process(engine.process.pid).children()[0].kill()
                 yield shard
 
-        send(sender, after_five(), group)
+        send(sender, after_five(next(syncs) in numbers), group)
 
-    with mock.patch.object(WeightSender, "send", killing):
+    return mock.patch.object(WeightSender, "send", killing)
+
+
+def killed_mid_sync(engine):
+    engine.max_restarts = 1
+    with killing_in_syncs(engine, range(9)):
         fit(engine, PolicyModule("llama"), **two_ranks("fsdp2"))
+
+
+def killed_and_restarted(engine):
+    """In a sync and then in generation, with all the trainer's state offloaded. Returns whether nothing changed."""
+    generate, calls = engine.generate, count()
+
+    async def killing(*args):
+        if next(calls) == 10 and RANK:
+            psutil.Process(engine.process.pid).children()[0].kill()
+        return await generate(*args)
+
+    def tokens():
+        run = fit(engine, PolicyModule("llama", 1e-2), rollout={"offload": "all"}, max_steps=3, **two_ranks("fsdp2"))
+        return [episode.token_ids for episode in run.episodes]
+
+    unbroken = tokens()
+    with killing_in_syncs(engine, [0]), mock.patch.object(engine, "generate", killing):
+        return tokens() == unbroken and next(calls) > 24 * RANK
+
+
+class Overflows(PolicyModule):
+    def loss(self, microbatch):
+        return super().loss(microbatch) * (torch.inf if RANK and self.global_step == 1 else 1)
+
+
+def one_bad_gradient(engine, name):
+    run = fit(engine, Overflows("llama", 1e-2), max_steps=3, gradient_clip_val=1.0, **two_ranks(name))
+    return [metrics["skipped_update"] for metrics in run.metrics] == [0, 1, 0]
+
+
+def bad_gradient_zero2(engine):
+    one_bad_gradient(engine, "zero2")
+
+
+def bad_gradient_zero3(engine):
+    one_bad_gradient(engine, "zero3")
 
 
 def tensor_parallel(*cases):

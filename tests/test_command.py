@@ -10,14 +10,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from hydra import compose, initialize_config_dir
-from hydra.core.hydra_config import HydraConfig
-from lightning import Trainer
 from omegaconf import OmegaConf
 
 from lightning_rollout.cli.launch import run_name
-from lightning_rollout.train import train
+from lightning_rollout.train import assemble
 from tests import tiny
+from tests.configs import settings_of
 
 ROOT = Path(__file__).parents[1]
 COMMAND = Path(sys.executable).with_name("lightning-rollout")
@@ -55,7 +53,8 @@ def test_the_default_experiment_learns():
     assert "Starting the vLLM engine" in output
     assert f"before training: {before:.3f}" in output
     assert f"steps: {after:.3f}" in output
-    assert str(Path("out/model").resolve()) in output
+    assert str(Path("out/model").resolve()) in output and str(Path("out/report.html").resolve()) in output
+    assert "INFO" in Path("out/engine-0.log").read_text() and "INFO" not in output and "Warning" not in output
     shutil.rmtree("out")  # 500 MB
 
 
@@ -77,17 +76,41 @@ def test_a_resumed_run_keeps_the_earlier_metrics_and_score(model_folder):
     assert f"before training: {logged('val/reward', 'metrics-1.csv')[0]:.3f}" in output
 
 
+def test_a_sweep_on_two_devices_from_the_users_own_config_folder(model_folder):
+    Path("mine/experiment").mkdir(parents=True)
+    own = {"defaults": ["last_word", "_self_"], "rollout": {"num_generations": 3}}
+    own["trainer"] = {"devices": 2, "accelerator": "cpu"}
+    Path("mine/experiment/pair.yaml").write_text(f"# @package _global_\n{OmegaConf.to_yaml(own)}")
+    command = [COMMAND, "--multirun", "--config-dir", "mine"]
+    tiny_run(model_folder, "experiment=pair", "seed=3,4", command=command)
+    for job, seed in enumerate((3, 4)):
+        folder = Path("out", str(job))
+        assert {"metrics.csv", "model", "engine-0.log", "engine-1.log"} <= {file.name for file in folder.iterdir()}
+        config = OmegaConf.load(folder / ".hydra/config.yaml")
+        assert (config.seed, config.rollout.num_generations) == (seed, 3)
+    assert logged("entropy", "0/metrics.csv") != logged("entropy", "1/metrics.csv")
+
+
 def test_two_devices_share_one_output_folder(model_folder):
-    module = [sys.executable, "-m", "lightning_rollout.train"]
-    tiny_run(
-        model_folder,
-        "trainer.devices=2",
-        "trainer.accelerator=cpu",
-        "paths.output_dir=runs/${now:%S-%f}",
-        command=module,
-    )
+    where = ["trainer.devices=2", "trainer.accelerator=cpu", "paths.output_dir=runs/${now:%S-%f}"]
+    tiny_run(model_folder, *where, command=[sys.executable, "-m", "lightning_rollout.train"])
     (folder,) = Path("runs").iterdir()
     assert {"metrics.csv", "model", "engine-0.log", "engine-1.log"} <= {file.name for file in folder.iterdir()}
+
+
+def test_an_engine_that_fails_shows_the_end_of_its_log(model_folder):
+    Path("broken").mkdir()
+    Path("broken/vllm.py").write_text("print('no driver found')\nimport os\nos._exit(9)")
+    status, output = run(f"model.name={model_folder}", env=os.environ | {"PYTHONPATH": "broken"})
+    assert status == 1 and "Traceback" not in output
+    assert "engine-0.log:\nno driver found" in output and "status 9" in output
+
+
+def test_check_writes_nothing_and_needs_no_weights(model_folder):
+    shutil.copytree(model_folder, "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    status, output = run("model.name=model", command=[COMMAND, "check"])
+    assert status == 0 and output.count("valid") == 1, output
+    assert os.listdir() == ["model"]
 
 
 def test_lora_under_fsdp2_from_torchrun_with_a_late_rank(model_folder):
@@ -143,39 +166,21 @@ def test_a_mistake_is_a_message_and_no_engine_starts(override, message):
     assert "Starting the" not in output
 
 
-@pytest.mark.parametrize("option", GROUP_OPTIONS)
-def test_every_config_builds(option, model_folder, classifier_folder, monkeypatch):
-    class ReachedFit(Exception):
-        pass
-
-    def stop(*_, **__):
-        raise ReachedFit
-
+@pytest.mark.parametrize("option", [option for option in GROUP_OPTIONS if not option.startswith("experiment")])
+def test_every_config_builds(option, model_folder, classifier_folder):
     Path("rows.json").write_text(json.dumps([{"prompt": "a", "question": "a"}] * 20))
-    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
-        overrides = [option, f"model.name={model_folder}", "data.train=rows.json"]
-        required = {
-            "algorithm=distill": f"algorithm.teacher={model_folder}",
-            "workflow=tools": "rollout.tools=[tests.agents:add]",
-            "workflow=environment": "rollout.workflow.make=tests.test_workflows:LowWords",
-            "workflow=agent": "rollout.workflow.run=tests.test_endpoint:with_the_openai_client",
-            "engine=remote": "engine.urls=[http://127.0.0.1:1]",
-            "reward=judge": "rollout.reward_funcs.url=http://127.0.0.1:1",
-            "reward=model": f"rollout.reward_funcs.name={classifier_folder}",
-        }
-        overrides += [required[option]] if option in required else []
-        config = compose("train", overrides, return_hydra_config=True)
-    config.hydra.runtime.output_dir = "."
-    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
-    HydraConfig.instance().set_config(config)
-    monkeypatch.setattr(Trainer, "fit", stop)
-    with pytest.raises(ReachedFit):
-        train(
-            OmegaConf.to_container(
-                OmegaConf.masked_copy(config, [key for key in config if key != "hydra"]), resolve=True
-            ),
-            Path(),
-        )
+    required = {
+        "algorithm=distill": f"algorithm.teacher={model_folder}",
+        "workflow=tools": "rollout.tools=[tests.agents:add]",
+        "workflow=environment": "rollout.workflow.make=tests.test_workflows:LowWords",
+        "workflow=agent": "rollout.workflow.run=tests.test_endpoint:with_the_openai_client",
+        "engine=remote": "engine.urls=[http://127.0.0.1:1]",
+        "reward=judge": "rollout.reward_funcs.url=http://127.0.0.1:1",
+        "reward=model": f"rollout.reward_funcs.name={classifier_folder}",
+    }
+    overrides = [option, f"model.name={model_folder}", "data.train=rows.json", *filter(None, [required.get(option)])]
+    trainer, _, data, rollout = assemble(settings_of(*overrides), Path())
+    assert rollout in trainer.callbacks and data.tables["train"]
 
 
 def test_the_wheel_holds_the_configs_and_runs_outside_the_checkout(model_folder):
@@ -188,4 +193,5 @@ def test_the_wheel_holds_the_configs_and_runs_outside_the_checkout(model_folder)
     zipfile.ZipFile(wheel).extractall("site")
     assert len(list(Path("site/lightning_rollout/conf").glob("*/*.yaml"))) == len(GROUP_OPTIONS)
     tiny_run(model_folder, env=os.environ | {"PYTHONPATH": str(Path("site").resolve())})
+    assert Path("out/report.html").exists()
     assert str(Path("site/lightning_rollout/conf").resolve()) in Path("out/.hydra/hydra.yaml").read_text()

@@ -40,6 +40,9 @@ def tokens_of(prompt, room=100, **options):
         ("a.csv", CSV),
         ("a.csv", "\ufeff\n" + CSV + ",\n\n"),
         ("a.csv", 'prompt ; answer;\r\n"say ""é"",\u2028twice";007;\r\n"two\nlines";1,200;\r\n'),
+        ("a.csv", "My prompts\n\n" + CSV),
+        ("a.csv", '"Prompts, for May",\n,\n' + CSV),
+        ("a.csv", 'sep=|\r\nprompt|answer\r\n"say ""é"",\u2028twice"|007\r\n"two\nlines"|1,200\r\n'),
         ("a.tsv", 'prompt\tanswer\n"say ""é"",\u2028twice"\t007\n"two\nlines"\t1,200'),
     ],
 )
@@ -69,6 +72,8 @@ def test_parquet_a_dataset_and_a_dataset_name_give_the_same_rows():
         ("a.csv", "Prompt,PROMPT\nx,y\n", "no column 'prompt'"),
         ("a.csv", "prompt,answer\nx,1,200\n", "line 2: 3 cells"),
         ("a.csv", 'prompt,answer\n"x,1\ny,2\n', "line 3"),
+        ("a.csv", "Title\nprompt,answer\nx,1,200\n", "line 3: 3 cells"),
+        ("a.csv", "x,y\nprompt,answer\nx,1\n", "no column 'prompt'"),
         ("a.csv", "prompt,prompt\nx,y\n", "more than once"),
         ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("a.parquet", "text", "not a Parquet file"),
@@ -79,6 +84,51 @@ def test_a_bad_file_is_named_with_its_cause(name, content, message):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(InputError, match=message):
         RolloutDataModule(name)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_folder_of_files_is_not_retyped(suffix):
+    rows = [{"prompt": "a", "answer": "007", "day": "2020-01-01", "other": "NA"}]
+    Path("set").mkdir()
+    Path(f"set/train.{suffix}").write_text(
+        json.dumps(*rows) if suffix == "jsonl" else "prompt,answer,day,other\na,007,2020-01-01,NA"
+    )
+    assert rows_of("set") == rows
+
+
+def test_a_data_set_that_was_saved_to_disk():
+    dataset = datasets.Dataset.from_list(ROWS)
+    dataset.save_to_disk("one")
+    datasets.DatasetDict(train=dataset, test=dataset.select([1])).save_to_disk("splits")
+    assert rows_of("one") == rows_of("splits") == ROWS and rows_of(ROWS, "val", val="splits") == ROWS[1:]
+
+
+CHAT = [{"role": "user", "content": "w1"}]
+LAYOUTS = {
+    "trl": ({"prompt": CHAT, "solution": "w2 w3"}, {}),
+    "verl": (
+        {
+            "data_source": "set",
+            "prompt": CHAT,
+            "ability": "math",
+            "reward_model": {"style": "rule", "ground_truth": "w2 w3"},
+            "extra_info": {"split": "train", "index": 0},
+        },
+        {},
+    ),
+    "openrlhf": ({"context_messages": CHAT, "label": "w2 w3"}, {"prompt_key": "context_messages"}),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_other_trainers_data_sets_give_the_clean_files_run(transformers_engine, layout):
+    def rewards(row, **options):
+        datasets.Dataset.from_list([row]).to_parquet("a.parquet")
+        run = fit(transformers_engine, data={"train": "a.parquet"} | options, rollout={"reward_funcs": "similarity"})
+        return [episode.reward for episode in run.episodes]
+
+    row, options = LAYOUTS[layout]
+    assert rewards(row, **options) == (clean := rewards({"prompt": CHAT, "answer": "w2 w3"})) and len(set(clean)) > 1
 
 
 def test_a_header_in_another_case_and_spaces_after_commas():
@@ -146,6 +196,11 @@ def test_the_final_eos_is_in_the_loss_though_it_is_the_padding_token(transformer
             {"rollout": {"reward_funcs": lambda solution_str, ground_truth: 0}, "data": {"train": [{"prompt": "w1"}]}},
             "reward_model",
         ),
+        (
+            {"rollout": {"reward_funcs": "math"}, "data": {"train": [{"prompt": "w1", "label": 1, "solution": "2"}]}},
+            "answer_key",
+        ),
+        ({"rollout": {"max_failure_ratio": 50}}, "max_failure_ratio"),
         ({"rollout": {"reward_weights": [1, 2]}}, "reward_weights"),
         ({"rollout": {"num_generations": 1}}, "at least 2"),
         ({"rollout": {"temperature": 0}}, "temperature"),

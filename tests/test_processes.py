@@ -68,7 +68,7 @@ def test_an_exception_in_fit_closes_the_engine_while_the_program_lives_on():
         raise KeyError("oops")
 
     engine, before = TransformersEngine(), psutil.Process().children()
-    with pytest.raises(RuntimeError, match="'broken' failed on row"):
+    with pytest.raises(RuntimeError, match=r"'broken' failed.* On row"):
         fit(engine, rollout={"reward_funcs": broken})
     assert not engine.started
     assert psutil.Process().children() == before
@@ -115,6 +115,20 @@ def test_the_engine_sees_its_ranks_gpu_and_no_launcher(listed, index, expected):
 def test_a_tensor_parallel_engine_sees_its_teams_gpus_in_their_order():
     team = [torch.device("cuda", index) for index in (2, 3)]
     assert engine_environment({"CUDA_VISIBLE_DEVICES": "7,6,5,4"}, team)["CUDA_VISIBLE_DEVICES"] == "5,4"
+
+
+def test_engines_that_run_together_share_no_compile_cache_and_no_port(vllm_engine):
+    def claims(engine):
+        processes = psutil.Process(engine.process.pid).children(recursive=True)
+        ports = {one.laddr.port for process in processes for one in process.net_connections() if one.status == "LISTEN"}
+        return ports, {
+            file.path for process in processes for file in process.open_files() if file.path.endswith("/lock")
+        }
+
+    with closing(VLLMEngine(kv_cache_memory_bytes=1 << 26)) as second:
+        second.start(tiny.make_model().to(tiny.DEVICE), 64)
+        (ports, caches), (other_ports, other_caches) = claims(vllm_engine), claims(second)
+    assert len(caches) == len(other_caches) == 1 and caches != other_caches and not ports & other_ports
 
 
 def test_a_tensor_parallel_size_that_does_not_divide_the_ranks_is_refused():

@@ -21,16 +21,20 @@ from tests.runs import fit
 CHAT = [{"role": "user", "content": "?"}]
 
 
-def score(funcs, texts=("a", "bb"), weights=None, timeout=None, content="?", **columns):
+def score(
+    funcs, texts=("a", "bb"), weights=None, timeout=None, content="?", isolate=None, max_failure_ratio=0.5, **columns
+):
     episodes = [Episode([Completion([0], [7] * len(text), [], "stop", 0)], text) for text in texts]
     group, rewards = Group(Prompt(4, content, columns, [0]), episodes), make_rewards(funcs, weights)
     for reward in rewards:
         reward.check(list(columns), "the data")
+    scorer = Scorer(rewards, timeout, isolate, max_failure_ratio)
     with closing(BackgroundLoop()) as loop:
-        scoring = loop.submit(Scorer(rewards, timeout).score(group, None, loop.run_in_caller))
-        scoring.add_done_callback(lambda _: loop.wake_helper())
-        loop.help(scoring.done)
-        scoring.result()
+        try:
+            loop.run(scorer.score(group, None, loop.run_in_caller))
+        finally:
+            loop.call(scorer.close)
+    scorer.review()
     return group
 
 
@@ -50,7 +54,8 @@ def test_trls_own_rewards_run_unchanged():
     assert totals(funcs, texts, [1, 0.5, 0.25], timeout=60, content=CHAT, solution=r"$0.5$") == [1.25, 0]
 
 
-def test_a_trl_reward_gets_lists_and_can_log():
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_trl_reward_gets_lists_and_can_log(isolate):
     def reward(prompts, completions, completion_ids, level, log_metric, log_extra):
         assert (prompts, completion_ids, level) == ([CHAT] * 2, [[7], [7, 7]], [3, 3])
         assert completions[1] == [{"role": "assistant", "content": "bb"}]
@@ -59,7 +64,7 @@ def test_a_trl_reward_gets_lists_and_can_log():
         log_extra("note", ["x", "y"])
         return np.array([1, 2])
 
-    group = score(reward, content=CHAT, level=3, unused=0)
+    group = score(reward, content=CHAT, isolate=isolate, level=3, unused=0)
     assert [(episode.reward, episode.extras) for episode in group.episodes] == [(1, {"note": "x"}), (2, {"note": "y"})]
     assert group.metrics["mine"] == [2]
 
@@ -108,7 +113,7 @@ def test_an_exception_names_the_function_and_the_row():
     async def judge(completions):
         raise TimeoutError("its own")
 
-    with pytest.raises(RewardError, match="'judge' failed on row 5: TimeoutError: its own"):
+    with pytest.raises(RewardError, match=r"'judge' failed.* row 5: TimeoutError: its own"):
         score(judge, timeout=60)
 
 
@@ -132,9 +137,10 @@ async def waits(completions):
 
 
 @pytest.mark.parametrize("stuck", [sleeps, holds_the_gil, swallows, waits])
-def test_a_scorer_that_never_returns_is_stopped_counted_and_not_a_zero(stuck):
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_scorer_that_never_returns_is_stopped_counted_and_not_a_zero(stuck, isolate):
     with pytest.warns(UserWarning, match="was stopped"):
-        group = score([length, stuck], timeout=0.3)
+        group = score([length, stuck], timeout=0.3, isolate=isolate, max_failure_ratio=1)
     assert [episode.reward for episode in group.episodes] == [None, None]
     assert group.metrics[f"rewards/{stuck.__name__}/timeout_ratio"] == [1]
 

@@ -3,7 +3,6 @@
 import os
 import pickle
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import requests
@@ -11,7 +10,7 @@ import torch
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM
 
-from lightning_rollout import ExportModel, PolicyModule, renames
+from lightning_rollout import ExportModel, PolicyModule, disk
 from lightning_rollout.errors import InputError
 from lightning_rollout.records import Completion
 from tests import tiny
@@ -21,16 +20,9 @@ from tests.servers import vllm_serve
 IDS = torch.tensor([[3, 9, 20, 7]])
 
 
-def test_a_save_that_fails_leaves_the_last_checkpoint_whole_and_the_next_one_cleans_up(transformers_engine):
-    def half_written(checkpoint, path):
-        Path(path).write_bytes(b"half")
-        raise OSError("No space left on device")
-
+def test_a_save_clears_what_a_crash_left_and_never_replaces_a_plain_folder(transformers_engine):
     trainer = fit(transformers_engine, max_steps=1).trainer
-    trainer.save_checkpoint("saved/last.ckpt")
-    with mock.patch("lightning.fabric.plugins.io.torch_io._atomic_save", half_written), pytest.raises(OSError):
-        trainer.save_checkpoint("saved/last.ckpt")
-    assert torch.load("saved/last.ckpt", weights_only=True)["global_step"] == 1
+    Path("saved/.last.ckpt.saving/half").mkdir(parents=True)
     trainer.save_checkpoint("saved/last.ckpt")
     assert os.listdir("saved") == ["last.ckpt"]
     with pytest.raises(IsADirectoryError, match="holds no checkpoint"):
@@ -43,8 +35,8 @@ def test_a_folder_replaces_a_folder(can_swap, monkeypatch):
         Path(name).mkdir()
         Path(name, f"of-{name}").touch()
     if not can_swap:
-        monkeypatch.setattr(renames, "_RENAME_EXCHANGE", 1 << 20)
-    renames.replace_atomically(Path("new"), Path("target"))
+        monkeypatch.setattr(disk, "_RENAME_EXCHANGE", 1 << 20)
+    disk.replace_atomically(Path("new"), Path("target"))
     assert (sorted(os.listdir()), os.listdir("target")) == (["new", "target"], ["of-new"])
 
 

@@ -129,13 +129,20 @@ def test_a_killed_run_resumes_to_the_same_bits(resumed, case):
     [
         ("bad_reward", "RewardError", "only_on_rank_1"),
         ("wrong_weights", "LogprobGapError", "does not hold the trainer's weights"),
-        ("killed_mid_sync", "EngineError", "process is gone"),
+        ("bad_gradient_zero2", "GradientError", "after 1 steps is not finite"),
+        ("bad_gradient_zero3", "GradientError", "after 1 steps is not finite"),
+        ("killed_mid_sync", "EngineError", "status -9"),
     ],
 )
 def test_a_fault_on_one_rank_ends_both_with_its_cause(resumed, fault, kind, cause):
     for failures in reports(resumed, "failures"):
         assert failures[fault].startswith(kind)
         assert cause in failures[fault]
+
+
+@pytest.mark.parametrize("fault", ["killed", "ddp", "fsdp2", "fsdp"])
+def test_both_ranks_go_on_after_one_lost_its_engine_or_had_a_bad_gradient(resumed, fault):
+    assert [rank[fault] for rank in reports(resumed, "recovered")] == [True, True]
 
 
 def test_one_vllm_engine_spans_both_ranks(folder, tmp_path):

@@ -278,7 +278,7 @@ def test_a_checkpoint_from_within_an_update_redoes_its_batches(transformers_engi
     torch.testing.assert_close(resumed.module.state_dict(), whole.module.state_dict(), atol=0, rtol=0)
 
 
-def test_checkpoint_format_3_is_written_earlier_ones_resume_and_a_later_one_is_refused(transformers_engine):
+def test_checkpoint_format_4_is_written_earlier_ones_resume_and_a_later_one_is_refused(transformers_engine):
     def resume_with(state):
         checkpoint["callbacks"]["RolloutCallback"] = state
         torch.save(checkpoint, "a.ckpt")
@@ -287,12 +287,31 @@ def test_checkpoint_format_3_is_written_earlier_ones_resume_and_a_later_one_is_r
     fit(transformers_engine, rollout={"seed": 7}, max_steps=1).trainer.save_checkpoint("a.ckpt")
     checkpoint, format_1 = torch.load("a.ckpt", weights_only=True), {"format": 1, "seed": 7, "initial_validation": {}}
     format_2 = format_1 | {"format": 2, "kl_coef": None, "unfinished": []}
-    assert checkpoint["callbacks"]["RolloutCallback"] == format_2 | {"format": 3, "endpoint": None, "window": None}
+    format_3, written = (
+        format_2 | {"format": 3, "endpoint": None, "window": None},
+        checkpoint["callbacks"]["RolloutCallback"],
+    )
+    assert written.pop("curves")["reward"][0] == [1]
+    assert written == format_3 | {"format": 4}
     unbroken = fit(transformers_engine, rollout={"seed": 7}).module.state_dict()
-    for earlier in (format_1, format_2):
+    for earlier in (format_1, format_2, format_3):
         torch.testing.assert_close(resume_with(earlier), unbroken, atol=0, rtol=0)
-    with pytest.raises(InputError, match="format 4"):
-        resume_with(format_1 | {"format": 4})
+    with pytest.raises(InputError, match="format 5"):
+        resume_with(format_1 | {"format": 5})
+
+
+def test_a_checkpoint_that_a_release_wrote_in_format_3_opens_whole():
+    file = Path(__file__).with_name("formats") / "checkpoint-3.ckpt"
+    module = make_module(tiny.make_model(seed=1, hidden_size=8, intermediate_size=8, head_dim=4, num_hidden_layers=1))
+    run = fit("transformers", module, ckpt_path=file, callbacks=[start := StateAtStart()], max_steps=3)
+    torch.testing.assert_close(start.weights, torch.load(file, weights_only=True)["state_dict"], atol=0, rtol=0)
+    assert [step for step, _ in run.batches] == [2]
+    assert {int(state["step"]) for state in run.trainer.optimizers[0].state.values()} == {3}
+
+
+class StateAtStart(L.Callback):
+    def on_train_start(self, trainer, module):
+        self.weights = {name: tensor.clone() for name, tensor in module.state_dict().items()}
 
 
 def test_fast_dev_run(transformers_engine):

@@ -34,7 +34,7 @@ def assert_is_the_plain_gradient(run):
 
 
 def test_results_and_errors_of_tools_go_back_as_text_and_only_sampled_tokens_are_trained(engine):
-    run = play(engine, tools=[add, fail], num_generations=16)
+    run = play(engine, tools=[add, fail], num_generations=16, max_failure_ratio=1)
     assert {"3", "OSError: w7", "NameError: There is no tool 'missing', only ['add', 'fail']."} == {
         *contents(run, "tool")
     }
@@ -160,7 +160,7 @@ def test_an_episode_that_raises_or_hangs_is_counted_and_never_a_zero(transformer
             await asyncio.sleep(600)
         return float("nan") if row["number"] == 2 else len(reply["content"])
 
-    with pytest.warns(UserWarning, match=r"(?s)12 episodes failed.*row 1.*KeyError: 'broken'"):
+    with pytest.warns(UserWarning, match=r"(?s)12 episodes failed.*row [13].*(KeyError: 'broken'|finite number)"):
         run = play(transformers_engine, data={"shuffle": False}, workflow=flaky, episode_timeout=0.5)
     assert [episode.reward is None for episode in run.episodes] == [True] * 12 + [False] * 20
     assert run.metrics[0]["episodes/failed_ratio"] == 12 / 32

@@ -3,4 +3,7 @@ name: transformers
 sleep_level: null
 dtype: null
 buffer_bytes: 134217728
+max_restarts: 3
+health_timeout: 600.0
+start_timeout: 1800.0
 max_batch_tokens: 65536

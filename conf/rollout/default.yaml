@@ -24,6 +24,8 @@ val_top_k: 0
 val_max_completion_length: null
 pass_reward: 1.0
 reward_timeout: 120.0
+isolate: null
+max_failure_ratio: 0.5
 max_logprob_gap: 0.25
 log_completions_every_n_steps: 10
 offload: null

@@ -1,7 +1,7 @@
 """What a run from the command line adds to a plain `Trainer.fit`."""
 
+import logging
 import warnings
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,21 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
+from transformers.utils.logging import disable_progress_bar as hide_transformers_bars
 from typing_extensions import override
+
+from lightning_rollout.disk import set_aside
+
+
+def calm_console() -> None:
+    """A warning is its message, without the line of code that gave it."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    hide_transformers_bars()
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_about_the_run)
+
+
+def _is_about_the_run(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(("💡 Tip", "TPU available"))
 
 
 def fastest_precision(accelerator: str) -> str:
@@ -17,12 +31,6 @@ def fastest_precision(accelerator: str) -> str:
     if accelerator != "cpu" and torch.cuda.is_available():
         return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
     return "bf16-mixed" if torch.cpu._is_avx512_bf16_supported() else "32-true"
-
-
-@rank_zero_only
-def _set_aside(file: Path) -> None:
-    if file.exists():
-        file.rename(next(path for n in count(1) if not (path := file.with_stem(f"{file.stem}-{n}")).exists()))
 
 
 class MetricsFile(CSVLogger):
@@ -35,7 +43,7 @@ class MetricsFile(CSVLogger):
     @override
     def experiment(self) -> Any:
         if self._experiment is None:
-            _set_aside(Path(self.log_dir, "metrics.csv"))
+            rank_zero_only(set_aside)(Path(self.log_dir, "metrics.csv"))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Experiment logs directory")
             return super().experiment
@@ -58,4 +66,5 @@ def summary(trainer: Trainer, before: dict[str, float], output_dir: Path) -> str
     ):
         if "val/reward" in metrics:
             lines.append(f"val/reward {moment}: {float(metrics['val/reward']):.3f}")
-    return "\n".join([*lines, f"Model: {output_dir / 'model'}", f"Metrics: {output_dir / 'metrics.csv'}"])
+    files = {"Model": "model", "Metrics": "metrics.csv", "Report": "report.html"}
+    return "\n".join([*lines, *(f"{label}: {output_dir / name}" for label, name in files.items())])

@@ -3,7 +3,8 @@
 import asyncio
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from inspect import signature
 from typing import Any
@@ -15,11 +16,25 @@ from lightning_rollout.cluster.connection import Cluster
 from lightning_rollout.engines import VLLMEngine, make_engine
 from lightning_rollout.engines.fleet import Fleet, Replica
 from lightning_rollout.engines.spec import ModelSpec, Watch
-from lightning_rollout.errors import EngineError, EngineLostError, InputError, require_count
+from lightning_rollout.errors import EngineError, EngineLostError, InputError, require_count, with_notes
 from lightning_rollout.records import Completion, Request
 from lightning_rollout.services import Site
 from lightning_rollout.weights.broadcast import Channel
 from lightning_rollout.weights.filling import Buckets
+
+
+@contextmanager
+def _actor_errors(ray: Any) -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        raise EngineError(f"The engine's actor failed: {error}") from None
+
+
+def _unless_error(result: Any) -> Any:
+    if isinstance(result, EngineError):
+        raise result
+    return result
 
 
 class RayReplica(Replica):
@@ -51,7 +66,7 @@ class RayReplica(Replica):
         try:
             await asyncio.gather(*(self._answer(host.call.remote("check")) for host in self.hosts))
         except EngineError as error:
-            raise EngineLostError("\n".join([str(error), *getattr(error, "__notes__", ())])) from None
+            raise EngineLostError(with_notes(error)) from None
 
     @override
     def close(self) -> None:
@@ -61,13 +76,8 @@ class RayReplica(Replica):
         self._ray.util.remove_placement_group(self._placement)
 
     async def _answer(self, call: Any) -> Any:
-        try:
-            result = await call
-        except self._ray.exceptions.RayError as error:
-            raise EngineError(f"The engine's actor failed: {error}") from None
-        if isinstance(result, EngineError):
-            raise result
-        return result
+        with _actor_errors(self._ray):
+            return _unless_error(await call)
 
 
 class RayEngine(Fleet):
@@ -198,10 +208,5 @@ class RayEngine(Fleet):
         return ready[0]
 
     def _get(self, call: Any, deadline: float, *late: str) -> Any:
-        try:
-            result = self._ray.get(self._first([call], deadline, *late))
-        except self._ray.exceptions.RayError as error:
-            raise EngineError(f"The engine's actor failed: {error}") from None
-        if isinstance(result, EngineError):
-            raise result
-        return result
+        with _actor_errors(self._ray):
+            return _unless_error(self._ray.get(self._first([call], deadline, *late)))

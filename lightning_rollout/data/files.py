@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,11 @@ from lightning_rollout.errors import InputError
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 _MAX_CELL_CHARACTERS = 1 << 26
+_LINES_ABOVE_A_HEADER = 20
 
 
-def read_file(path: Path) -> list[Any]:
+def read_file(path: Path, prompt_key: str | None = None) -> list[Any]:
+    """`prompt_key` tells a table's header from a title above it."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{path}: a prompt file's name must end in one of {', '.join(SUFFIXES)}.")
@@ -23,7 +27,7 @@ def read_file(path: Path) -> list[Any]:
         text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
-    return list(_read_table(text, path) if suffix in (".csv", ".tsv") else _read_json(text, path))
+    return list(_read_table(text, path, prompt_key) if suffix in (".csv", ".tsv") else _read_json(text, path))
 
 
 def _read_parquet(path: Path) -> list[Any]:
@@ -53,11 +57,32 @@ def _read_json(text: str, path: Path) -> Iterator[Any]:
             raise InputError(f"{path}, line {number + 1}: the JSON is nested too deeply.") from None
 
 
-def _read_table(text: str, path: Path) -> Iterator[dict[str, str]]:
+def _find_header(lines: list[str], separators: str, prompt_key: str | None) -> tuple[int, str]:
+    """Its line, from 0, and the separator. A title has one cell, and is skipped if the prompt's column follows."""
+    first, declared = None, ""
+    for number, line in enumerate(lines):
+        if first is None and re.fullmatch(r"sep=.", line.rstrip("\r\n"), re.IGNORECASE):  # Excel's
+            declared = line[4]
+            continue
+        separator = declared or max(separators, key=re.sub(r'"[^"]*"', "", line).count)
+        cells = [
+            cell.strip().casefold() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        ]
+        if filled := list(filter(None, cells)):
+            first = first or (number, separator)
+            if prompt_key is not None and prompt_key.casefold() in filled:
+                return number, separator
+            if len(filled) > 1:
+                break
+    return first or (0, separators[0])
+
+
+def _read_table(text: str, path: Path, prompt_key: str | None) -> Iterator[dict[str, str]]:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
-    first_line = text.lstrip().partition("\n")[0]
-    separator = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=first_line.count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
+    opening = list(islice(io.StringIO(text, newline=""), _LINES_ABOVE_A_HEADER + 1))
+    skipped, separator = _find_header(opening, "\t,;" if path.suffix.lower() == ".tsv" else ",;\t", prompt_key)
+    rest = chain(["\n"] * skipped, islice(io.StringIO(text, newline=""), skipped, None))  # with their line numbers
+    reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
     lines = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         header = [name.strip() for name in next(lines, [])]

@@ -30,7 +30,7 @@ def load_table(
 ) -> Table:
     name = f"the {role} data"
     if isinstance(source, str | os.PathLike):
-        name, source = str(source), _load_named(str(source), config, split)
+        name, source = str(source), _load_named(str(source), prompt_key, config, split)
     if isinstance(source, Mapping):
         raise InputError(f"{name} must be a sequence of rows, not a mapping of {list(source)}. Choose one split.")
     table = Table(name, {})
@@ -77,16 +77,26 @@ def _find_column(key: str, columns: list[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def _load_named(name: str, config: str | None, split: str) -> Iterable[Any]:
+def _load_named(name: str, prompt_key: str | None, config: str | None, split: str) -> Iterable[Any]:
     path = Path(name).expanduser()
     if path.is_file():
-        return read_file(path)
+        return read_file(path, prompt_key)
     if not path.is_dir() and (path.suffix.lower() in SUFFIXES or name.startswith(("/", ".", "~"))):
         raise InputError(f"There is no file {path.absolute()}.")
-    from datasets import load_dataset
+    from datasets import load_dataset, load_dataset_builder, load_from_disk
 
     try:
+        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            saved = load_from_disk(str(path))
+            return list((saved[split] if isinstance(saved, Mapping) else saved).to_list())
+        if path.is_dir() and (builder := load_dataset_builder(str(path), config)).info.features is None:
+            # With no types declared, `datasets` would guess: 007 becomes 7, and "2020-01-01" a time.
+            files = [Path(file) for file in builder.config.data_files.get(split, ())]
+            if files and all(file.suffix.lower() in SUFFIXES for file in files) and builder.name in ("csv", "json"):
+                return [row for file in files for row in read_file(file, prompt_key)]
         return list(load_dataset(str(path), config, split=split).to_list())
+    except InputError:
+        raise
     except Exception as error:  # the hub, the network and each format raise their own kinds
         raise InputError(
             f"{name!r} is not a file, and its {split!r} split could not be loaded as a data set: {error}"

@@ -1,7 +1,11 @@
 """Generated tasks that a small model learns in minutes."""
 
+import io
 import random
 from difflib import SequenceMatcher
+from itertools import product
+
+from PIL import Image, ImageDraw
 
 from lightning_rollout.errors import InputError
 
@@ -12,13 +16,20 @@ lamp leaf lemon lion milk moon mouse music night ocean orange paper pen piano ra
 school sheep ship shoe silver sky snow song star stone storm street sugar sun table tea tiger tower train tree water
 wheel wind window winter wolf wood
 """.split()
+_REVIEWED = "film plot acting ending script music hotel meal service book sequel show game trip album cast".split()
+_OPENINGS = ("The {} was", "I thought the {} was", "Honestly, the {} is", "My problem with the {} is", "Sadly, the {}")
+_COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black")
 _MAX_SIZE = 1_000_000
+
+
+def _limit(size: int) -> None:
+    if size > _MAX_SIZE:
+        raise InputError(f"A generated task has at most {_MAX_SIZE} rows, not {size}.")
 
 
 def last_word(size: int = 1024, seed: int = 0) -> list[dict[str, object]]:
     """Distinct prompts that list four words, and ask for the last one alone."""
-    if size > _MAX_SIZE:
-        raise InputError(f"The last-word task has at most {_MAX_SIZE} prompts, not {size}.")
+    _limit(size)
     generator, lists = random.Random(seed), dict[tuple[str, ...], None]()
     while len(lists) < size:
         lists[tuple(generator.sample(_WORDS, 4))] = None
@@ -31,10 +42,46 @@ def last_word(size: int = 1024, seed: int = 0) -> list[dict[str, object]]:
     ]
 
 
+def products(size: int = 1024, seed: int = 0) -> list[dict[str, object]]:
+    """Distinct multiplications that a small model gets right only with `multiply`."""
+    _limit(size)
+    pairs = (divmod(number, 9000) for number in random.Random(seed).sample(range(9000**2), size))
+    return [
+        {"prompt": f"What is {a + 1000} times {b + 1000}?", "answer": str((a + 1000) * (b + 1000))} for a, b in pairs
+    ]
+
+
+def multiply(a: int, b: int) -> int:
+    """Multiplies two whole numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return int(a) * int(b)
+
+
+def review_openings() -> list[dict[str, object]]:
+    """240 beginnings of reviews, for a model to go on with."""
+    parts = product(("", "Review: ", "Yesterday I wrote: "), _OPENINGS, _REVIEWED)
+    return [{"prompt": prefix + opening.format(subject)} for prefix, opening, subject in parts]
+
+
+def colours(size: int = 256, seed: int = 0) -> list[dict[str, object]]:
+    """Pictures of a coloured disc, whose colour is to be named in one word."""
+    _limit(size)
+    generator, rows = random.Random(seed), list[dict[str, object]]()
+    for _ in range(size):
+        colour, centre = generator.choice(_COLOURS), [generator.randint(24, 72) for _ in range(2)]
+        ImageDraw.Draw(image := Image.new("RGB", (96, 96), "white")).circle(centre, generator.randint(12, 24), colour)
+        image.save(file := io.BytesIO(), "PNG")
+        rows.append({"prompt": "Name the colour of the disc, in one word.", "image": file.getvalue(), "answer": colour})
+    return rows
+
+
 def seeds(size: int = 1024) -> list[dict[str, object]]:
     """Rows for an environment that makes up its own task."""
-    if size > _MAX_SIZE:
-        raise InputError(f"There can be at most {_MAX_SIZE} seeds, not {size}.")
+    _limit(size)
     return [{"seed": seed} for seed in range(size)]
 
 

@@ -5,7 +5,7 @@ import socket
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from torch import nn
 
 from lightning_rollout.engines.process import EngineProcess, engine_environment
 from lightning_rollout.engines.spec import ModelSpec, Watch
-from lightning_rollout.errors import EngineError, InputError, require_count
+from lightning_rollout.errors import EngineError, EngineLostError, InputError, require_count, require_positive
 from lightning_rollout.memory import free_bytes, gibibytes
 from lightning_rollout.ranks import Ranks
 from lightning_rollout.records import Completion, Request
@@ -42,6 +42,9 @@ class Engine(ABC):
             By default it is 1 while the engine serves a LoRA adapter, whose base is then sent only once.
         dtype: "bfloat16", "float16" or "float32". By default the Trainer's precision decides.
         buffer_bytes: The size of each of the two staging buffers.
+        max_restarts: How often the callback starts it again, with no whole rollout between the failures.
+        health_timeout: Seconds without a sign of life after which it counts as hung, and is killed.
+        start_timeout: The same while it starts.
     """
 
     name: ClassVar[str]
@@ -50,11 +53,22 @@ class Engine(ABC):
     team_size = 1
 
     def __init__(
-        self, *, sleep_level: int | None = None, dtype: str | None = None, buffer_bytes: int = 128 << 20
+        self,
+        *,
+        sleep_level: int | None = None,
+        dtype: str | None = None,
+        buffer_bytes: int = 128 << 20,
+        max_restarts: int = 3,
+        health_timeout: float | None = 600.0,
+        start_timeout: float | None = 1800.0,
     ) -> None:
         if sleep_level not in (None, 1, 2):
             raise InputError(f"`sleep_level` must be 1 or 2, not {sleep_level!r}.")
         check_transfer(dtype, buffer_bytes)
+        require_count("max_restarts", max_restarts, minimum=0)
+        require_positive("health_timeout", health_timeout)
+        require_positive("start_timeout", start_timeout)
+        self.max_restarts, self.health_timeout, self.start_timeout = max_restarts, health_timeout, start_timeout
         self.sleep_level, self.dtype, self.buffer_bytes = sleep_level, dtype, buffer_bytes
         self._fixed_model_len: int | None = None
         self._process: EngineProcess | None = None
@@ -120,7 +134,7 @@ class Engine(ABC):
         own_device = torch.device("cuda:0") if self._device.type == "cuda" else self._device
         max_model_len = self.max_model_len or max_model_len
         self._spec = ModelSpec.of(model, own_device, dtype, max_model_len, record_routing, processor)
-        buffer_bytes = min(self.buffer_bytes, export.size(dtype))
+        self._log_path, buffer_bytes = log_path, min(self.buffer_bytes, export.size(dtype))
         member = (socket.gethostname(), self._device, free_bytes(self._device), reserved_bytes + BUFFERS * buffer_bytes)
         hosts, devices, free, reserved = zip(*self._team.gather(member), strict=True)
         if len(set(hosts)) > 1:
@@ -128,11 +142,20 @@ class Engine(ABC):
         options = self.backend_options(self._device, min(free), max(reserved))
         with self._closing_on_error():
             if self._team.rank == 0:
-                self._process = EngineProcess(self.environment(devices), log_path)
+                self._process = EngineProcess(self.environment(devices), log_path, self.start_timeout)
             self._call("start", self.backend, self._spec, options)
             self._sender = WeightSender(self._call("listen")[self._team.rank], self._device, buffer_bytes)
             self._call("accept")
             self._adapter = export.adapter if export.adapter and self._call("serves_adapter") else None
+            if self._process:
+                self._process.patience = self.health_timeout
+
+    def restart(self, model: nn.Module, reserved_bytes: int = 0) -> None:
+        """As it was last started. It has no weights afterwards."""
+        self.close()
+        spec = self._spec
+        options = {"device": self._device, "record_routing": spec.record_routing, "processor": spec.processor}
+        self.start(model, spec.max_model_len, spec.dtype, reserved_bytes, self._log_path, **options)
 
     def load_weights(self, model: nn.Module, version: int) -> None:
         """Writes the weights, and forgets the prefixes that were cached under the old ones."""
@@ -209,8 +232,12 @@ class Engine(ABC):
 
     def _call(self, method: str, *args: Any) -> Any:
         """The whole team gets the result, or the error."""
-        with self._team.together():
-            result = self.process.call(method, *args) if self._team.rank == 0 else None
+        try:
+            with self._team.together():
+                result = self.process.call(method, *args) if self._team.rank == 0 else None
+        except EngineLostError:
+            self.close()
+            raise
         return self._team.gather(result)[0]
 
     def _wait_until_idle(self) -> None:
@@ -218,13 +245,18 @@ class Engine(ABC):
             self.process.wait_until_idle()
 
     def _send(self, method: str, shards: Iterable[Shard], group: Any) -> BaseException | None:
+        """Only the team's first rank hears why a load failed, whichever worker hung up."""
         assert self._sender is not None
-        loaded, failure = self._process.submit(method) if self._process else None, None
-        try:
-            self._sender.send(shards, group)
-        except (EOFError, ConnectionError):
-            failure = EngineError("The engine stopped reading weights.")
-        return (loaded and loaded.exception()) or failure  # the engine knows why it hung up
+        loaded = self._process.submit(method) if self._process else None
+        with suppress(EOFError, ConnectionError):
+            self._sender.send(self._noting_progress(shards), group)
+        return loaded.exception() if loaded else None
+
+    def _noting_progress(self, shards: Iterable[Shard]) -> Iterator[Shard]:
+        for shard in shards:
+            if self._process:
+                self._process.note_progress()
+            yield shard
 
     def _wake(self, part: str) -> None:
         if part not in self._asleep:

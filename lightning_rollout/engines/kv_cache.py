@@ -22,7 +22,7 @@ class _RoomyLayer(DynamicLayer):
     values: Tensor
 
     def __init__(self, filled: Any) -> None:
-        vars(self).update(vars(filled))
+        self.__dict__ = vars(filled).copy()
         self._rooms = [self.keys, self.values]
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from lightning_rollout.engines.spec import PROGRESS, Result, Watch
-from lightning_rollout.errors import EngineError
+from lightning_rollout.errors import EngineError, EngineLostError
 from lightning_rollout.records import Request
 
 # With these, an engine would join the trainer's process group or copy its allocator settings.
@@ -29,6 +29,7 @@ _TRAINER_ONLY = (
     *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
 )
 _LOG_TAIL_LINES = 30
+_WATCH_INTERVAL = 0.25
 
 Call = tuple[int, str, tuple[Any, ...]]
 
@@ -43,7 +44,10 @@ def engine_environment(trainer_environment: Mapping[str, str], devices: Sequence
 
 
 class EngineProcess:
-    def __init__(self, environment: dict[str, str], log_path: Path | None) -> None:
+    """It is killed if it owes an answer and gives no sign of life for `patience` seconds."""
+
+    def __init__(self, environment: dict[str, str], log_path: Path | None, patience: float | None = None) -> None:
+        self.patience, self._silence, self._fate = patience, 0.0, "The engine's process is gone."
         scratch = tempfile.mkdtemp(prefix="rollout-")
         self._log_path = log_path or Path(scratch, "engine.log")
         self._log_path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,6 +75,7 @@ class EngineProcess:
         self._state_lock, self._send_lock = threading.Lock(), threading.Lock()
         self._reader = threading.Thread(target=self._read_replies, name="engine-replies", daemon=True)
         self._reader.start()
+        threading.Thread(target=self._kill_if_hung, name="engine-watchdog", daemon=True).start()
 
     @property
     def pid(self) -> int:
@@ -103,6 +108,9 @@ class EngineProcess:
             raise
         finally:
             self._watchers.pop(call_id, None)
+
+    def note_progress(self) -> None:
+        self._silence = 0.0
 
     def wait_until_idle(self) -> None:
         self._flush()
@@ -140,6 +148,7 @@ class EngineProcess:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 call_id, result, failure = self._connection.recv()
+                self.note_progress()
                 if failure == PROGRESS:
                     if watcher := self._watchers.get(call_id):
                         watcher(result)
@@ -149,16 +158,24 @@ class EngineProcess:
                 if failure is None:
                     future.set_result(result)
                 else:
-                    future.set_exception(self._error(f"The engine failed: {failure}"))
+                    future.set_exception(self._with_log(EngineError(f"The engine failed: {failure}")))
         self._supervisor.wait()
         with self._state_lock:
-            self._death = self._error("The engine's process is gone.")
+            self._death = self._with_log(EngineLostError(self._fate))
             orphans, self._pending = self._pending, {}
         for future in orphans.values():
             future.set_exception(self._death)
 
-    def _error(self, message: str) -> EngineError:
-        error = EngineError(message)
+    def _kill_if_hung(self) -> None:
+        """It counts its own naps and not the clock, so a job that was suspended does not lose its engine."""
+        while not self._death:
+            self._reader.join(_WATCH_INTERVAL)
+            self._silence = self._silence + _WATCH_INTERVAL if self._pending else 0.0
+            if self.patience and self._silence > self.patience:
+                self._fate = f"The engine gave no sign of life for {self.patience:g} s, and was killed."
+                self._supervisor.terminate()
+
+    def _with_log(self, error: EngineError) -> EngineError:
         self._log_tail.extend(self._log)
         error.add_note(f"End of {self._log_path}:\n{''.join(self._log_tail)}")
         return error

@@ -12,21 +12,42 @@ from typing import Any
 
 from lightning_rollout.engines.spec import PROGRESS
 
+_PULSE_SECONDS = 1.0
+
 
 class Server:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._backend: Any = None
+        self._generating = 0
 
     async def serve(self) -> None:
         async with asyncio.TaskGroup() as tasks:
+            pulse = tasks.create_task(self._pulse())
             with contextlib.suppress(EOFError, ConnectionError):
                 while True:
                     for call in await asyncio.to_thread(self._connection.recv):
                         tasks.create_task(self._answer(*call))
+            pulse.cancel()
+
+    async def _pulse(self) -> None:
+        """Tells a long generation from a hung one."""
+        while True:
+            await asyncio.sleep(_PULSE_SECONDS)
+            self._exit_if_dead()
+            if self._generating:
+                with contextlib.suppress(Exception):
+                    await self._backend.check()
+                    self._connection.send((None, None, PROGRESS))
+
+    def _exit_if_dead(self) -> None:
+        """A backend that has lost a process of its own cannot recover, and the trainer starts another."""
+        if self._backend and self._backend.dead:
+            os._exit(1)
 
     async def _answer(self, call_id: int, method: str, args: tuple[Any, ...]) -> None:
         result = failure = None
+        self._generating += method == "generate"
         try:
             if method == "start":
                 self._backend = pkgutil.resolve_name(args[0])(*args[1:])
@@ -39,7 +60,9 @@ class Server:
                 result = await getattr(self._backend, method)(*args)
         except Exception as error:
             traceback.print_exc()
+            self._exit_if_dead()
             failure = f"{type(error).__name__}: {error}"
+        self._generating -= method == "generate"
         self._connection.send((call_id, result, failure))
 
 

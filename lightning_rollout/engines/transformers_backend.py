@@ -20,6 +20,8 @@ from lightning_rollout.weights.staging import WeightReceiver
 
 
 class TransformersBackend:
+    dead = False  # it has no other process to lose
+
     def __init__(self, spec: ModelSpec, options: dict[str, Any]) -> None:
         self._device, self._max_batch_tokens = spec.device, options["max_batch_tokens"]
         if spec.device.type == "cpu":

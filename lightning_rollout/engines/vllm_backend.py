@@ -95,6 +95,10 @@ class VLLMBackend:
         self._adapter = spec.adapter if arguments.enable_lora else None
         self._adapter_request: LoRARequest | None = None
 
+    @property
+    def dead(self) -> bool:
+        return not self._headless and self._llm.errored
+
     async def listen(self) -> list[str]:
         """An address for each worker, in the order of their devices."""
         return list(await self._llm.collective_rpc("rollout_listen"))

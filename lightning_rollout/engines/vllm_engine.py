@@ -1,7 +1,9 @@
 """The vLLM engine, as the trainer configures it."""
 
+import shutil
 from collections.abc import Sequence
 from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ CPU_DEFAULTS = {
     "block_size": 32,  # prefixes are shared in whole blocks
     "enable_chunked_prefill": False,  # the CPU build dies when it splits the prompt of a seeded request
 }
+_SHARED_BYTES = 256 << 20  # vLLM's largest queue between workers has ten chunks of 24 MiB
 
 
 def memory_share(free: int, total: int, reserved: int) -> float:
@@ -47,7 +50,7 @@ class VLLMEngine(Engine):
     memory_setting = "Lower the engine's `gpu_memory_utilization`."
 
     def __init__(self, **arguments: Any) -> None:
-        own = {name: arguments.pop(name) for name in ("sleep_level", "dtype", "buffer_bytes") if name in arguments}
+        own = {name: arguments.pop(name) for name in signature(Engine).parameters if name in arguments}
         super().__init__(**own)
         if not find_spec("vllm"):
             raise InputError("vLLM is not installed. Install the `vllm` extra, or use engine='transformers'.")
@@ -62,6 +65,11 @@ class VLLMEngine(Engine):
 
     @override
     def backend_options(self, device: torch.device, free_bytes: int, reserved_bytes: int) -> dict[str, Any]:
+        if self.team_size > 1 and (free := shutil.disk_usage("/dev/shm").free) < _SHARED_BYTES:
+            raise InputError(
+                f"vLLM's workers need {_SHARED_BYTES >> 20} MiB in /dev/shm, which has {free >> 20} MiB free. "
+                "Give Docker `--shm-size=8g` or `--ipc=host`, or a Kubernetes pod an `emptyDir` in memory there."
+            )
         defaults: dict[str, Any] = CPU_DEFAULTS
         if device.type == "cuda":
             defaults = {"enable_sleep_mode": True}

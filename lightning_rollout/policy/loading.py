@@ -29,6 +29,7 @@ class ModelSource:
     options: dict[str, Any] = field(default_factory=dict)  # for `from_pretrained`
     peft_config: Any = None
     gradient_checkpointing: bool = False
+    shapes_only: bool = False  # no weights are read, and none has memory
 
     def copy(self) -> "ModelSource":
         """One that is not changed when this one's model trains."""
@@ -43,7 +44,7 @@ class ModelSource:
         config = self._config()
         whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
         as_causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), whole) if isinstance(self.model, str) else whole
-        return has_vision(config) and whole is not None and as_causal is whole
+        return getattr(config, "vision_config", None) is not None and whole is not None and as_causal is whole
 
     def load(self, split: bool = False, frozen_dtype: torch.dtype = torch.float32) -> Any:
         """With `split`, each rank keeps a share. `frozen_dtype` is for the base of an adapter."""
@@ -59,6 +60,9 @@ class ModelSource:
             if parameter.requires_grad and parameter.dtype.itemsize < 4:
                 widen(parameter)  # in bf16, a step of 1e-6 rounds to nothing
         return model
+
+    def shapes(self) -> Any:
+        return replace(self, shapes_only=True)._read(False, torch.float32)
 
     def load_critic(self, split: bool, frozen_dtype: torch.dtype) -> Any:
         """The model with one output in place of its vocabulary, which starts at zero."""
@@ -83,6 +87,10 @@ class ModelSource:
             return self.model
         with self._naming_the_model(), keeping_one_share() if split else nullcontext():
             loader = AutoModelForImageTextToText if self.reads_images() else AutoModelForCausalLM
+            if self.shapes_only:
+                with torch.device("meta"):
+                    trusted = self.options.get("trust_remote_code")
+                    return loader.from_config(self._config(), dtype=dtype, trust_remote_code=trusted)
             return loader.from_pretrained(self.model, **{"dtype": dtype} | self.options)
 
     def _config(self) -> Any:
@@ -99,10 +107,6 @@ class ModelSource:
             raise InputError(
                 f"The model {self.model!r} could not be loaded from a folder or the hub: {error}"
             ) from error
-
-
-def has_vision(config: Any) -> bool:
-    return getattr(config, "vision_config", None) is not None
 
 
 def leaves_base_alone(peft_config: Any) -> bool:

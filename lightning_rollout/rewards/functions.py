@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,8 @@ class Reward:
         self.source: str | None = None  # the one data set that it scores, if not all
         self._parameters = dict(inspect.signature(func).parameters)
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        answer = self._parameters.get("answer")
+        self._needs_answer = answer is not None and answer.default is answer.empty
 
     def applies_to(self, source: str) -> bool:
         return self.source in (None, source)
@@ -44,15 +46,15 @@ class Reward:
                 raise InputError(
                     f"Reward {self.name!r} is called with keywords, so {name!r} cannot be positional-only."
                 )
-            if name not in self.supplied and name not in columns:
+            if name not in (*self.supplied, *columns, _answer_column(columns) and "answer"):
                 raise InputError(
                     f"Reward {self.name!r} needs {name!r}, which is neither a column of {source} ({list(columns)}) "
                     f"nor one of {list(self.supplied)}.{did_you_mean(name, [*columns, *self.supplied])}"
                     + (" `answer_key` names the column that holds the answers." if name == "answer" else "")
                 )
 
-    def calls(self, group: Group, trainer_state: Any) -> Iterable[tuple[list[Episode], Callable[[], Any]]]:
-        """Each call, with the episodes that it scores."""
+    def calls(self, group: Group, trainer_state: Any) -> Iterable[tuple[list[Episode], dict[str, Any]]]:
+        """Each call's episodes and arguments."""
         episodes, content = group.episodes, group.prompt.content
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
@@ -60,6 +62,8 @@ class Reward:
                 episode.extras[column] = value
 
         columns = {name: [value] * len(episodes) for name, value in group.prompt.columns.items()}
+        if self._needs_answer:
+            columns["answer"] = [answer_of(group.prompt.columns)] * len(episodes)
         if "environments" in self._parameters or any(episode.environment is not None for episode in episodes):
             columns.setdefault("environments", [episode.environment for episode in episodes])
         arguments = columns | {
@@ -70,7 +74,7 @@ class Reward:
             "log_metric": lambda name, value: group.metrics.setdefault(name, []).append(float(value)),
             "log_extra": log_extra,
         }
-        return [(episodes, self._bind(arguments))]
+        return [(episodes, self._wanted(arguments))]
 
     def scores(self, result: Any, group: Group) -> list[float | None]:
         values = result.tolist() if hasattr(result, "tolist") else result
@@ -81,10 +85,10 @@ class Reward:
             )
         return [self._score(value) for value in values]
 
-    def _bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:
+    def _wanted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         options = getattr(self.func, "keywords", ())  # a column must not replace what `partial` has bound
         wanted = (name for name in arguments if (self._takes_any or name in self._parameters) and name not in options)
-        return partial(self.func, **{name: arguments[name] for name in wanted})
+        return {name: arguments[name] for name in wanted}
 
     def _score(self, value: Any) -> float | None:
         if value is None:
@@ -96,6 +100,19 @@ class Reward:
         if math.isinf(score):
             raise RewardError(f"Reward {self.name!r} returned {value!r:.200}, which is not a finite number or None.")
         return None if math.isnan(score) else score
+
+
+def _answer_column(columns: Collection[str]) -> str | None:
+    """Failing "answer", where verl's, TRL's or OpenRLHF's data sets keep it, if only one of those is there."""
+    if "answer" in columns:
+        return "answer"
+    found = {"reward_model", "ground_truth", "solution", "label"}.intersection(columns)
+    return found.pop() if len(found) == 1 else None
+
+
+def answer_of(row: dict[str, Any]) -> Any:
+    value = row[column] if (column := _answer_column(row)) else None
+    return value.get("ground_truth") if column == "reward_model" and isinstance(value, Mapping) else value
 
 
 def _completion(episode: Episode, prompt: Any) -> Any:
@@ -112,15 +129,16 @@ class VerlReward(Reward):
 
     def check(self, columns: Sequence[str], source: str) -> None:
         super().check(columns, source)
-        if "ground_truth" in self._parameters and not {"reward_model", "ground_truth", "answer"} & set(columns):
+        has_truth = {"reward_model", "ground_truth"} & set(columns) or _answer_column(columns)
+        if "ground_truth" in self._parameters and not has_truth:
             raise InputError(
                 f"Reward {self.name!r} needs a 'reward_model', 'ground_truth' or 'answer' column, "
                 f"and {source} has {list(columns)}."
             )
 
-    def calls(self, group: Group, trainer_state: Any) -> Iterable[tuple[list[Episode], Callable[[], Any]]]:
+    def calls(self, group: Group, trainer_state: Any) -> Iterable[tuple[list[Episode], dict[str, Any]]]:
         row = group.prompt.columns
-        truth = (row.get("reward_model") or row).get("ground_truth", row.get("answer"))
+        truth = (row.get("reward_model") or row).get("ground_truth", answer_of(row))
         named = {name: value for name, value in row.items() if name in self._parameters}
         for episode in group.episodes:
             arguments = named | {
@@ -129,7 +147,7 @@ class VerlReward(Reward):
                 "ground_truth": truth,
                 "extra_info": dict(row.get("extra_info") or {}),
             }
-            yield [episode], self._bind(arguments)
+            yield [episode], self._wanted(arguments)
 
     def scores(self, result: Any, group: Group) -> list[float | None]:
         if not isinstance(result, Mapping):

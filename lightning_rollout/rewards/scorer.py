@@ -2,25 +2,37 @@
 
 import asyncio
 import inspect
+import traceback
 import warnings
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning_rollout.errors import InputError, RewardError
+from lightning_rollout.errors import InputError, RewardError, require_positive
+from lightning_rollout.failures import Failures
+from lightning_rollout.isolation.jobs import Job, pack_job
+from lightning_rollout.isolation.workers import Workers
 from lightning_rollout.lookup import is_async
 from lightning_rollout.records import Episode, Group
 from lightning_rollout.rewards.functions import Reward
+from lightning_rollout.rewards.model import RewardModel
 from lightning_rollout.rewards.time_limit import OutOfTime, call_with_time_limit
 
 RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
 _GROUPS_BEFORE_WARNING = 16
+_FAILURES_TO_STOP = 3
 
 
 class Scorer:
-    def __init__(self, rewards: list[Reward], timeout: float | None) -> None:
-        self.rewards, self._timeout = rewards, timeout
+    def __init__(
+        self, rewards: list[Reward], timeout: float | None, isolate: bool | None = None, max_failure_ratio: float = 0.5
+    ) -> None:
+        require_positive("reward_timeout", timeout)
+        self.rewards, self._timeout, self._isolate = rewards, timeout, isolate
+        self._workers = Workers(most=1)  # sync rewards may count on running one at a time
+        rule = ("their episodes are not trained on", RewardError, max_failure_ratio, _FAILURES_TO_STOP)
+        self._failures = {one.name: Failures(f"calls of reward {one.name!r}", *rule) for one in rewards}
         self._groups_seen = 0
         self._never_varied = {reward.name for reward in rewards}
 
@@ -44,13 +56,24 @@ class Scorer:
         rewards = [reward for reward in self.rewards if group.episodes and reward.applies_to(group.prompt.source)]
         calls = [(reward, *call) for reward in rewards for call in reward.calls(group, trainer_state)]
         finished = await asyncio.gather(*(self._run(*call, group, run_blocking) for call in calls))
-        # Without a score that ran out of time, the sum would be a penalty that no reward gave.
+        # Without the score of a call that failed, the sum would be a penalty that no reward gave.
         unfinished = {
             id(episode) for call, done in zip(calls, finished, strict=True) if not done for episode in call[1]
         }
         for episode in group.episodes:
             terms = [weights.get(name, 1.0) * score for name, score in episode.scores.items() if score is not None]
             episode.reward = sum(terms) if terms and id(episode) not in unfinished else None
+
+    def review(self) -> None:
+        """Stops the run if most calls of a reward have failed."""
+        for failures in self._failures.values():
+            failures.review()
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def job_for(self, reward: Reward, arguments: dict[str, Any]) -> Job | None:
+        return None if isinstance(reward.func, RewardModel) else pack_job(reward.func, arguments, self._isolate)
 
     def warn_if_constant(self, groups: list[Group]) -> None:
         """Once, when enough training groups have been seen."""
@@ -70,28 +93,46 @@ class Scorer:
             self._never_varied = set()
 
     async def _run(
-        self, reward: Reward, episodes: list[Episode], call: Callable[[], Any], group: Group, run_blocking: RunBlocking
+        self, reward: Reward, episodes: list[Episode], arguments: Any, group: Group, run_blocking: RunBlocking
     ) -> bool:
-        """Returns whether the call finished in time."""
-        limit, finished = None, True
+        """Returns whether the call gave scores."""
+        failure, late = None, False
         try:
-            # An async one needs no help from the trainer's thread, which may be training.
-            blocking = partial(call_with_time_limit, call, self._timeout)
-            result = call() if is_async(reward.func) else await run_blocking(blocking)
-            if inspect.isawaitable(result):
-                async with asyncio.timeout(self._timeout) as limit:
-                    result = await result
-        except (OutOfTime, Exception) as error:
-            if not (isinstance(error, OutOfTime) or (limit and limit.expired())):
-                raise RewardError(
-                    f"Reward {reward.name!r} failed on row {group.prompt.index + 1}: {type(error).__name__}: {error}"
-                ) from error
-            warnings.warn(
-                f"Reward {reward.name!r} was stopped after `reward_timeout`, {self._timeout} s.", stacklevel=1
-            )
-            finished = False
-        scores = reward.scores(result, group) if finished else [None] * len(episodes)
+            result = await self._call(reward, arguments, run_blocking)
+        except OutOfTime:
+            failure, late = f"it was stopped after `reward_timeout`, {self._timeout} s.", True
+        except (Exception, SystemExit) as error:
+            failure = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error, limit=-4))}"
+        scores = [None] * len(episodes) if failure else reward.scores(result, group)
         for episode, score in zip(episodes, scores, strict=True):
             episode.scores[reward.name] = score
-        group.metrics.setdefault(f"rewards/{reward.name}/timeout_ratio", []).append(float(not finished))
-        return finished
+        for name, happened in (("timeout_ratio", late), ("error_ratio", failure and not late)):
+            group.metrics.setdefault(f"rewards/{reward.name}/{name}", []).append(float(bool(happened)))
+        self._failures[reward.name].note(failure and f"On row {group.prompt.index + 1}: {failure}")
+        return not failure
+
+    async def _call(self, reward: Reward, arguments: dict[str, Any], run_blocking: RunBlocking) -> Any:
+        if job := self.job_for(reward, arguments):
+            try:
+                return await self._workers.run(job, self._timeout)
+            except TimeoutError:
+                raise OutOfTime from None
+        call = partial(reward.func, **arguments)
+        # An async one needs no help from the trainer's thread, which may be training.
+        result = call() if is_async(reward.func) else await run_blocking(partial(_in_trainer, call, self._timeout))
+        if not inspect.isawaitable(result):
+            return result
+        try:
+            async with asyncio.timeout(self._timeout) as limit:
+                return await result
+        except Exception:
+            if limit.expired():
+                raise OutOfTime from None
+            raise
+
+
+def _in_trainer(call: Callable[[], Any], seconds: float | None) -> Any:
+    try:
+        return call_with_time_limit(call, seconds)
+    except (SystemExit, StopIteration) as error:  # one would end the run, and a future cannot hold the other
+        raise RuntimeError(repr(error)) from error

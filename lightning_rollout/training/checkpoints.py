@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
+from typing_extensions import override
 
-from lightning_rollout.renames import replace_atomically
+from lightning_rollout.disk import naming_full_disk, replace_atomically
 
 
 def rewind_to_last_update(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
@@ -23,12 +25,24 @@ def rewind_to_last_update(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         progress["is_last_batch"] = False
 
 
+class _Streaming(TorchCheckpointIO):
+    """Lightning's own builds the file twice in memory and once in the temporary folder."""
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "://" in os.fspath(path) or storage_options is not None:
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        with open(path, "wb") as file:
+            torch.save(checkpoint, file)
+
+
 def save_atomically(strategy: Strategy) -> None:
     """Lightning writes sharded checkpoints over the old ones, and moves single files in from another file system.
 
     The sharded strategies take no CheckpointIO plugin, so this stands in front of the strategy's method.
     """
     if type(strategy.checkpoint_io) is TorchCheckpointIO:
+        strategy.checkpoint_io = _Streaming()
         strategy.save_checkpoint = partial(_save, strategy)  # type: ignore[method-assign]
 
 
@@ -40,12 +54,17 @@ def _save(strategy: Strategy, checkpoint: dict[str, Any], filepath: Any, storage
     if target.is_dir() and not any((target / mark).exists() for mark in ("meta.pt", "latest")):
         raise IsADirectoryError(f"{target} is a folder that holds no checkpoint, so it is not replaced by one.")
     scratch = target.with_name(f".{target.name}.saving")
-    if strategy.is_global_zero:
-        shutil.rmtree(scratch, ignore_errors=True)  # left by a crash
-        scratch.mkdir(parents=True)
-    strategy.barrier()
-    save(scratch / target.name)
-    strategy.barrier()
-    if strategy.is_global_zero:
-        replace_atomically(scratch / target.name, target)
-        shutil.rmtree(scratch)
+    with naming_full_disk(target):
+        if strategy.is_global_zero:
+            shutil.rmtree(scratch, ignore_errors=True)  # left by a crash
+            scratch.mkdir(parents=True)
+        strategy.barrier()
+        try:
+            save(scratch / target.name)
+        except BaseException:
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise
+        strategy.barrier()
+        if strategy.is_global_zero:
+            replace_atomically(scratch / target.name, target)
+            shutil.rmtree(scratch)

@@ -1,21 +1,23 @@
-"""An engine that takes turns with the trainer on one device."""
+"""An engine that takes turns with the trainer on one device, and is started again if it dies or hangs."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import nn
 
 from lightning_rollout.engines import Engine
 from lightning_rollout.engines.pool import Pool
-from lightning_rollout.errors import InputError
+from lightning_rollout.errors import EngineError, EngineLostError, InputError, with_notes
 from lightning_rollout.memory import release_cached_memory
 from lightning_rollout.services import Site
 from lightning_rollout.training.offload import Offload, local, optimized, optimizer_tensors, weight_tensors
 from lightning_rollout.training.strategies import engine_dtype, world
+from lightning_rollout.training.termination import stop_if_terminated
 
 
 class ColocatedEngine:
@@ -28,12 +30,18 @@ class ColocatedEngine:
         self._borrowed = engine.started  # whoever started it closes it
         self._pool, self._site, self._own = pool, site, [trainer.global_rank]
         self.other_engines = range(0, trainer.world_size, engine.team_size)[1:]  # the later ranks that own one
+        self._losses = 0  # since the last rollout without one
         pool.add({trainer.global_rank: engine})
 
     def own_share(self, places: list[int]) -> list[int]:
         """A team's first rank gets all of its engine's share."""
         engine, member = divmod(self._trainer.global_rank, self._engine.team_size)
         return [] if member else places[engine :: 1 + len(self.other_engines)]
+
+    @property
+    def stalled(self) -> bool:
+        """Whether this rank's requests wait for `revive`."""
+        return self._pool.members[self._own[0]].lost is not None
 
     def start(self, max_model_len: int, record_routing: bool, processor: Any) -> None:
         engine, trainer = self._engine, self._trainer
@@ -44,14 +52,9 @@ class ColocatedEngine:
             return
         log_path = self._site.log_dir and self._site.log_dir / f"engine-{trainer.global_rank}.log"
         rank_zero_info(f"Starting the {engine.name} engine" + (f". Its log is {log_path}" if log_path else ""))
-        release_cached_memory(self._device)
-        # Adam's two moments appear at the first step, and must not take memory that the engine wakes into.
-        reserved = 0 if self._offload else self._optimizer_bytes_to_come()
-        with self._world.together(), self._making_room():
-            self._move_weights_out()
-            settings = (max_model_len, engine_dtype(trainer), reserved, log_path)
-            options = {"device": self._device, "record_routing": record_routing, "processor": processor}
-            engine.start(self._model, *settings, **options)
+        options = {"device": self._device, "record_routing": record_routing, "processor": processor}
+        with self._cleaning_up(), self._world.together():
+            engine.start(self._model, max_model_len, engine_dtype(trainer), self._make_room(), log_path, **options)
             engine.sleep()  # a resumed run may train before it generates
 
     @contextmanager
@@ -60,50 +63,104 @@ class ColocatedEngine:
 
         The weights are pushed every time: callbacks such as weight averaging change them between optimizer steps.
         """
-        engine, seconds = self._engine, dict.fromkeys(("wake", "sync", "sleep"), 0.0)
-        mark = time.perf_counter()
+        losses, self._seconds = self._losses, dict.fromkeys(("wake", "sync", "sleep"), 0.0)
+        with self._cleaning_up():
+            self._wake()
+            yield self._seconds
+            self._sleep()
+        self._losses = 0 if self._losses == losses else self._losses
 
-        def lap(phase: str) -> None:
-            nonlocal mark
-            seconds[phase] += (now := time.perf_counter()) - mark
-            mark = now
-
-        if self._device.type == "cuda":
-            release_cached_memory(self._device)
-        with self._making_room():
-            with self._world.together():
-                engine.wake_weights()
-            lap("wake")
-            with self._world.together():
-                engine.load_weights(self._model, self._trainer.global_step)
-                lap("sync")
-                self._move_weights_out()
-            with self._world.together():
-                engine.wake_kv_cache()
-            lap("wake")
-            self._site.loop.submit(self._pool.resume(self._own)).result()
-            yield seconds
-            mark = time.perf_counter()
-            self._site.loop.submit(self._pool.pause(self._own)).result()
-            with self._world.together():
-                engine.sleep()
-        lap("sleep")
+    def revive(self) -> None:
+        """All ranks take part, since a new engine needs everyone's shards. Interrupted requests then go on."""
+        self._sleep()
+        self._wake()
 
     def close(self) -> None:
         if not self._borrowed:
             self._engine.close()
 
+    def _wake(self) -> None:
+        while True:
+            try:
+                self._restart_if_lost()
+                self._load()
+                break
+            except EngineLostError as error:
+                self._count_loss(error)
+                self._move_weights_out()  # the other ranks' engines finish waking before they can sleep
+                self._sleep()
+        self._site.loop.submit(self._pool.resume(self._own)).result()
+
+    def _load(self) -> None:
+        engine = self._engine
+        with self._phase("wake"):
+            if self._device.type == "cuda":
+                release_cached_memory(self._device)
+            self._move_optimizer_out()
+            with self._world.together():
+                engine.wake_weights()
+        with self._phase("sync"), self._world.together():
+            engine.load_weights(self._model, self._trainer.global_step)
+        with self._phase("wake"), self._world.together():
+            self._move_weights_out()
+            engine.wake_kv_cache()
+
+    def _sleep(self) -> None:
+        """An engine that dies now has given all its results, and is started again at the next wake."""
+        with self._phase("sleep"):
+            self._site.loop.submit(self._pool.pause(self._own)).result()
+            try:
+                with self._world.together():
+                    if self._engine.started:
+                        self._engine.sleep()
+            except EngineLostError as error:
+                self._count_loss(error)
+            self._away.move_back()
+
+    def _restart_if_lost(self) -> None:
+        with self._world.together():
+            if not self._engine.started:
+                self._engine.restart(self._model, self._make_room())
+                self._engine.sleep()
+                self._away.move_back()
+                self._site.loop.call(partial(self._pool.add, dict.fromkeys(self._own, self._engine)))
+
+    def _count_loss(self, error: EngineLostError) -> None:
+        stop_if_terminated(self._trainer)  # a scheduler's SIGTERM reaches the engine too
+        self._losses += 1
+        if self._losses > (most := self._engine.max_restarts):
+            raise EngineError(
+                f"An engine failed, after {most} restarts (`max_restarts`). {with_notes(error)}"
+            ) from None
+        rank_zero_warn(f"An engine failed, and is started again ({self._losses} of {most}). {with_notes(error)}")
+
     @contextmanager
-    def _making_room(self) -> Iterator[None]:
+    def _phase(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._seconds[name] += time.perf_counter() - began
+
+    @contextmanager
+    def _cleaning_up(self) -> Iterator[None]:
         try:
-            if self._offload:
-                self._away.move_out(optimizer_tensors(self._trainer))
             yield
         except BaseException:
             self.close()  # it may be awake, in the memory that the trainer's state must come back to
             raise
         finally:
             self._away.move_back()
+
+    def _make_room(self) -> int:
+        """For an engine to start. Returns the bytes that it must leave free."""
+        release_cached_memory(self._device)
+        self._move_optimizer_out()
+        self._move_weights_out()
+        # Adam's two moments appear at the first step, and must not take memory that the engine wakes into.
+        return 0 if self._offload else self._optimizer_bytes_to_come()
+
+    def _move_optimizer_out(self) -> None:
+        if self._offload:
+            self._away.move_out(optimizer_tensors(self._trainer))
 
     def _move_weights_out(self) -> None:
         if self._offload == "all":

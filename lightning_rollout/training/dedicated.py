@@ -18,7 +18,7 @@ from torch import nn
 from lightning_rollout.engines.fleet import Fleet, Replica
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.engines.spec import ModelSpec
-from lightning_rollout.errors import EngineError
+from lightning_rollout.errors import EngineError, with_notes
 from lightning_rollout.services import Site
 from lightning_rollout.training.strategies import engine_dtype, world
 from lightning_rollout.weights.export import Export
@@ -43,6 +43,10 @@ class DedicatedEngines:
     def own_share(self, places: list[int]) -> list[int]:
         return [] if self._world.rank else places
 
+    @property
+    def stalled(self) -> bool:
+        return self._pool.stalled
+
     def start(self, max_model_len: int, record_routing: bool, processor: Any) -> None:
         fleet, device = self._fleet, self._site.device
         spec = ModelSpec.of(
@@ -63,11 +67,11 @@ class DedicatedEngines:
     def awake(self) -> Iterator[dict[str, float]]:
         """Serving the trainer's present weights. They go on serving afterwards."""
         began = time.perf_counter()
-        self.sync()
+        self.revive()
         yield {"sync": time.perf_counter() - began}
 
-    def sync(self) -> None:
-        """Engines that have been replaced join here. If none is left, it waits for one."""
+    def revive(self) -> None:
+        """Sends the weights. Engines that have been replaced join here. If none is left, it waits for one."""
         export = Export(self._model, self._site.device)
         while True:
             with self._world.together():
@@ -154,7 +158,7 @@ class DedicatedEngines:
                 self._replace(index, cause)
 
     def _replace(self, index: int, cause: BaseException) -> None:
-        self._cause = "\n".join([str(cause), *getattr(cause, "__notes__", ())])
+        self._cause = with_notes(cause)
         self._restarts[index] += 1
         again = self._restarts[index] <= self._fleet.max_restarts
         warnings.warn(

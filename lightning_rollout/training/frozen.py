@@ -54,21 +54,21 @@ class Reference:
     """What the KL term is measured against: a teacher, the policy's base, or its copy from before training."""
 
     def __init__(self, module: Any, chosen: Any, tokenizer: Any) -> None:
-        self._module, self._source = module, None
+        self._module, self.source = module, None
         if chosen is not None:
-            self._source = ModelSource(chosen if isinstance(chosen, nn.Module) else os.fspath(chosen))
+            self.source = ModelSource(chosen if isinstance(chosen, nn.Module) else os.fspath(chosen))
             if not isinstance(chosen, nn.Module):
                 check_vocabulary(os.fspath(chosen), tokenizer)
         elif not _base_is_original(module.model):
             # Now, before a checkpoint is restored.
-            self._source = getattr(module, "initial", None) or ModelSource(module.model).copy()
+            self.source = getattr(module, "initial", None) or ModelSource(module.model).copy()
 
     def ready(self, trainer: Trainer, offload: bool, vision: Vision | None) -> None:
-        if self._source is None:
+        if self.source is None:
             return
         device, sharded = trainer.strategy.root_device, shards_weights(trainer)
         dtype = torch.bfloat16 if str(trainer.precision).startswith("bf16") else torch.float32
-        self._model = self._source.copy().load_frozen(sharded, dtype)
+        self._model = self.source.copy().load_frozen(sharded, dtype)
         if sharded:
             shard_frozen(self._model, trainer)
         else:
@@ -80,7 +80,7 @@ class Reference:
 
     @contextmanager
     def present(self) -> Iterator[Logprobs]:
-        if self._source is None:
+        if self.source is None:
             yield partial(reference_logprobs, self._module.model)
             return
         with self._frozen.present():

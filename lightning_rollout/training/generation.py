@@ -7,7 +7,6 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,7 +28,8 @@ from lightning_rollout.training.dedicated import DedicatedEngines
 from lightning_rollout.training.display import generation_bar
 from lightning_rollout.training.frozen import Frozen
 from lightning_rollout.training.policy_setup import Policy
-from lightning_rollout.training.strategies import world
+from lightning_rollout.training.strategies import local_log_dir, world
+from lightning_rollout.training.termination import is_terminated, stop_if_terminated
 from lightning_rollout.workflows.player import Player
 
 Choose = Callable[[set[int]], list[int] | None]  # of all ranks' finished places: those to take, or None to wait
@@ -80,11 +80,13 @@ class Generation:
     engine: Engine | Fleet
     player: Player
     scorer: Scorer
+    max_model_len: int
     offload: str | None
+    record_routing: bool
     started: bool = False
     _cleanup: ExitStack = field(default_factory=ExitStack)
 
-    def start(self, max_model_len: int, record_routing: bool) -> None:
+    def start(self) -> None:
         """When the model is on its device and a checkpoint has been restored."""
         trainer, policy, keep = self.trainer, self.policy, self._cleanup.enter_context
         policy.ready(bool(self.offload))
@@ -92,12 +94,8 @@ class Generation:
         models = {func.model.to(device) for func in funcs if isinstance(func, RewardModel)}
         self._reward_models = [keep(closing(Frozen(model, device, bool(self.offload)))) for model in models]
         self.loop, self.pool = keep(closing(BackgroundLoop())), Pool()
-        log_dir, devices = (
-            trainer.log_dir or trainer.default_root_dir,
-            getattr(trainer.strategy, "parallel_devices", []),
-        )
-        folder = None if "://" in log_dir else Path(log_dir).absolute()
-        site = Site(device, devices or [device], self.loop, folder, policy.codec.tokenizer)
+        devices = getattr(trainer.strategy, "parallel_devices", None) or [device]
+        site = Site(device, devices, self.loop, local_log_dir(trainer), policy.codec.tokenizer)
         self.engines: ColocatedEngine | DedicatedEngines = (
             DedicatedEngines(self.engine, policy.model, trainer, self.pool, site)
             if isinstance(self.engine, Fleet)
@@ -109,7 +107,8 @@ class Generation:
                 if self._collects and isinstance(part, Service):
                     keep(closing(part)).start(site)
         with self._reward_models_present():  # so that the engine leaves room for them
-            self.engines.start(max_model_len, record_routing, policy.codec.vision and policy.codec.vision.processor)
+            processor = policy.codec.vision and policy.codec.vision.processor
+            self.engines.start(self.max_model_len, self.record_routing, processor)
         parts = (self.player, self.scorer, policy.algorithm, policy.reference_service)
         self.collector, self.started = Collector(self.loop, self.pool, *parts), True
         keep(sparing_old_objects(device))
@@ -124,14 +123,14 @@ class Generation:
         )
         turn = Turn(self, Order(sampling, count, seed, trainer.training, state))
         with self._reward_models_present(), self.engines.awake() as engine_seconds:
-            probes = self.loop.submit(self.collector.probe(turn.order, probe and self._collects))
+            probes = self.loop.submit(self.collector.probe(turn.order)) if probe and self._collects else None
             yield turn
             with world(trainer).together():
-                turn.probes = probes.result()
+                turn.probes = probes.result() if probes else []
         turn.seconds.update(engine_seconds)
 
-    def wait(self, running: dict[int, Future[Any]], choose: Choose | None = None) -> list[int]:
-        """All ranks wait together, and run their sync rewards meanwhile. If every engine dies, it brings them back."""
+    def wait(self, running: dict[int, Future[Any]], choose: Choose | None = None, tick: float = _TICK) -> list[int]:
+        """All ranks wait together, and run their sync rewards meanwhile. Engines that die are brought back."""
         ranks, finished, failures = world(self.trainer), set[int](), list[BaseException]()
 
         def note(place: int, future: Future[Any]) -> None:
@@ -140,18 +139,25 @@ class Generation:
             finished.add(place)
             self.loop.wake_helper()
 
+        def must_meet() -> bool:
+            return (
+                len(finished) == len(running) or bool(failures) or self.engines.stalled or is_terminated(self.trainer)
+            )
+
         for place, future in running.items():
             future.add_done_callback(partial(note, place))
         seconds = 0.0 if choose else None
         while True:
+            self.loop.help(must_meet, seconds)
+            stop_if_terminated(self.trainer)
+            seen = set(finished)
             with ranks.together():
-                self.loop.help(lambda: len(finished) == len(running) or bool(failures) or self.pool.stalled, seconds)
                 for failure in failures:
                     raise failure
-            reports, seconds = ranks.gather((set(finished), self.pool.stalled)), _TICK if choose else None
-            done = set[int]().union(*(own for own, _ in reports))
-            if isinstance(self.engines, DedicatedEngines) and reports[0][1]:
-                self.engines.sync()
+            by_rank, stalled = zip(*ranks.gather((seen, self.engines.stalled)), strict=True)
+            done, seconds = set[int]().union(*by_rank), tick if choose else None
+            if any(stalled):
+                self.engines.revive()
             elif (chosen := choose(done) if choose else sorted(done)) is not None:
                 return chosen
 

@@ -1,6 +1,7 @@
 """A LightningModule that reads its weights on first use, by when a Trainer may have said to keep only a share."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,6 +25,12 @@ class LazyModelModule(LightningModule):
         self._unread: tuple[ModelSource, ModelSource | None] | None = (source, critic)
         if not isinstance(source.model, str):
             self._read()
+
+    def read_shapes_only(self) -> None:
+        """For checking a run that will not train."""
+        if self._unread:
+            source, critic = self._unread
+            self._unread = (replace(source, shapes_only=True), critic and replace(critic, shapes_only=True))
 
     def _read(self) -> None:
         unread, trainer = vars(self).get("_unread"), self._trainer

@@ -23,6 +23,7 @@ from lightning_rollout.training.generation import Turn
 from lightning_rollout.training.reporter import evaluation_stage
 from lightning_rollout.training.serving import Serving
 from lightning_rollout.training.strategies import uses_deepspeed, world
+from lightning_rollout.training.termination import stop_if_terminated
 from lightning_rollout.training.window import Window
 
 # All ranks' prompts, this rank's groups by their places among those, and how many prompts each batch has.
@@ -79,6 +80,7 @@ class TrainingLoader(ABC):
             raise InputError("Under DeepSpeed, `limit_train_batches` must be a multiple of `accumulate_grad_batches`.")
         progress: Any = trainer.fit_loop.epoch_loop.batch_progress
         while (place := progress.current.ready) < trainer.num_training_batches:
+            stop_if_terminated(trainer)
             if updates == 1:
                 # All the batches of an optimizer step come together, because the loss is a mean over all of them.
                 count = int(min(accumulation - place % accumulation, trainer.num_training_batches - place))

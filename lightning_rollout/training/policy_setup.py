@@ -1,6 +1,7 @@
 """Finds the policy in a LightningModule, and readies it for the Trainer."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from lightning_rollout.errors import InputError
 from lightning_rollout.memory import cache_host_allocations
 from lightning_rollout.policy import prepare
 from lightning_rollout.policy.fusion import fuse
-from lightning_rollout.policy.loading import has_vision, load_tokenizer
+from lightning_rollout.policy.loading import ModelSource, load_tokenizer
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.services import ReferenceService
 from lightning_rollout.training.frozen import Reference
@@ -38,9 +39,9 @@ class Policy:
         if replay_routing and not expert_layers(model):
             raise InputError(f"`replay_routing` is for a mixture of experts, and {type(base).__name__} is none.")
         tokenizer = getattr(module, "tokenizer", None)
-        tokenizer = (
-            load_tokenizer(base.name_or_path, vision=has_vision(base.config)) if tokenizer is None else tokenizer
-        )
+        if tokenizer is None:
+            tokenizer = load_tokenizer(base.name_or_path, vision=ModelSource(base).reads_images())
+        self.name: str = Path(base.name_or_path).name or type(base).__name__
         self.codec = Codec(tokenizer, base)
         tokenizer = self.codec.tokenizer
         algorithm = self.algorithm = settings_of(make_algorithm(getattr(module, "algorithm", "grpo")))

@@ -1,7 +1,7 @@
 """Lets the first rank's pool use the other ranks' engines, while all of them wait for feedback."""
 
 import asyncio
-import time
+from collections.abc import Iterable
 from concurrent.futures import Future
 from itertools import count
 from queue import SimpleQueue
@@ -13,7 +13,7 @@ from lightning_rollout.engines.spec import Watch
 from lightning_rollout.ranks import Ranks
 from lightning_rollout.records import Completion, Request
 
-_TICK = 0.002
+TICK = 0.002
 
 
 class Relay:
@@ -36,35 +36,33 @@ class Relay:
         """Its requests run to their end."""
 
 
-def relay_until(done: Future[Any], world: Ranks, relays: dict[int, Relay]) -> None:
-    """The first rank's side."""
-    while True:
-        finished = done.done()
-        parcels = [
-            None if finished else _drain(relays[rank].outbox) if rank in relays else [] for rank in range(world.size)
-        ]
-        for rank, results in enumerate(world.exchange(parcels)):
-            for number, result in results if rank and results else ():
-                future = relays[rank].pending.pop(number)
-                future.set_exception(result) if isinstance(result, Exception) else future.set_result(result)
-        if finished:
-            return
-        time.sleep(_TICK)
+class Switchboard:
+    """Every rank has one. The first one's `relays` stand for the engines of the ranks that are given."""
 
+    def __init__(self, world: Ranks, engine_ranks: Iterable[int], loop: BackgroundLoop, pool: Pool) -> None:
+        self._world, self._loop, self._pool = world, loop, pool
+        self.relays = {} if world.rank else {rank: Relay() for rank in engine_ranks}
+        self._results: SimpleQueue[tuple[int, Any]] = SimpleQueue()
 
-def serve_first_rank(world: Ranks, loop: BackgroundLoop, pool: Pool) -> None:
-    """The other ranks' side."""
-    results: SimpleQueue[tuple[int, Any]] = SimpleQueue()
+    def exchange(self) -> None:
+        """All ranks call it together, over and over: requests go out, and results come back."""
+        parcels: list[list[Any]] = [[] for _ in range(self._world.size)]
+        parcels[0] = _drain(self._results)
+        for rank, relay in self.relays.items():
+            parcels[rank] = _drain(relay.outbox)
+        for rank, parcel in enumerate(self._world.exchange(parcels)):
+            for number, content in parcel:
+                if self._world.rank:
+                    self._loop.submit(self._answer(number, content))
+                else:
+                    future = self.relays[rank].pending.pop(number)
+                    future.set_exception(content) if isinstance(content, Exception) else future.set_result(content)
 
-    async def answer(number: int, request: Request) -> None:
+    async def _answer(self, number: int, request: Request) -> None:
         try:
-            results.put((number, await pool.generate(request)))
+            self._results.put((number, await self._pool.generate(request)))
         except Exception as error:
-            results.put((number, error))
-
-    while (requests := world.exchange([_drain(results), *[None] * (world.size - 1)])[0]) is not None:
-        for number, request in requests:
-            loop.submit(answer(number, request))
+            self._results.put((number, error))
 
 
 def _drain(queue: SimpleQueue[Any]) -> list[Any]:

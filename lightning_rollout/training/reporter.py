@@ -1,14 +1,18 @@
 """Gathers a step's metrics as it goes, and logs them when the optimizer has stepped."""
 
 import time
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_rollout.errors import require_count, require_positive
 from lightning_rollout.records import NO_ENGINE, ExperienceBatch, Group, MicroBatch
 from lightning_rollout.training.display import log_completions
+from lightning_rollout.training.gradient_check import GradientCheck
 from lightning_rollout.training.logprob_check import check_logprobs
 from lightning_rollout.training.metrics import metrics_by_set, token_metrics
+from lightning_rollout.training.run_report import RunReport
 from lightning_rollout.training.strategies import world
 
 _ON_PROGRESS_BAR = ("reward", "val/reward")
@@ -20,8 +24,11 @@ def evaluation_stage(trainer: Trainer) -> str:
 
 class Reporter:
     def __init__(self, max_logprob_gap: float | None, pass_reward: float, table_interval: int) -> None:
+        require_count("log_completions_every_n_steps", table_interval, minimum=0)
+        require_positive("max_logprob_gap", max_logprob_gap)
         self._max_logprob_gap, self._pass_reward, self._table_interval = max_logprob_gap, pass_reward, table_interval
         self.initial_validation: dict[str, float] = {}
+        self.report, self._gradients = RunReport(), GradientCheck()
         self._validation: dict[str, float] = {}
         self._rollout: dict[str, float] = {}  # logged with each of the rollout's updates
         self._step: dict[str, float] = {}
@@ -40,6 +47,7 @@ class Reporter:
         for index, metrics in world(trainer).gather(engines)[0].items():
             self._step |= {f"engines/{index}/{name}": float(value) for name, value in metrics.items()}
         self._collected_at = time.perf_counter()
+        self.report.history.add_groups("train", trainer.global_step, groups)
         if self._table_interval and trainer.global_step % self._table_interval == 0:
             log_completions(trainer, "completions", groups)
 
@@ -53,9 +61,10 @@ class Reporter:
             if self._step_began is not None:
                 self._step["time/experience"] = self._training_began - self._collected_at
 
-    def check(self, trainer: Trainer) -> None:
+    def check(self, trainer: Trainer, optimizer: Any) -> None:
         """DeepSpeed calls its hook for every batch, so what has been seen stays until the step is logged."""
         self._step |= check_logprobs(trainer, self._unchecked, self._max_logprob_gap)
+        self._step["skipped_update"] = float(self._gradients.skips(trainer, optimizer))
 
     def log_step(self, trainer: Trainer) -> None:
         if trainer.global_step == self._step_before or self._training_began is None:  # still accumulating
@@ -72,11 +81,16 @@ class Reporter:
             "time/step": now - (self._step_began or self._training_began),
         }
         _log(trainer, metrics)
+        self.report.history.add_metrics(trainer.global_step, metrics)
+        self.report.refresh(trainer)
         self._step, self._unchecked, self._step_began, self._training_began = {}, [], None, None
 
     def evaluated(self, trainer: Trainer, groups: list[Group]) -> None:
         stage, metrics = evaluation_stage(trainer), metrics_by_set(trainer, groups, self._pass_reward)
         self._validation = {f"{stage}/{name}": value for name, value in metrics.items()}
+        if not trainer.sanity_checking or trainer.num_sanity_val_batches == trainer.num_val_batches:
+            self.report.history.add_metrics(trainer.global_step, self._validation)
+        self.report.history.add_groups(stage, trainer.global_step, groups)
         if self._table_interval:
             log_completions(trainer, f"{stage}/completions", groups)
 

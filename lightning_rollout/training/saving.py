@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import distributed
 
+from lightning_rollout.disk import naming_full_disk
 from lightning_rollout.training.strategies import shards_weights
 from lightning_rollout.weights.saving import save_model
 
@@ -15,6 +16,7 @@ def save_pretrained(module: Any, folder: str | os.PathLike[str], merge: bool = T
     trainer, writes = module._trainer, module.global_rank == 0
     sharded = trainer is not None and shards_weights(trainer) and distributed.is_initialized()
     device = trainer.strategy.root_device if sharded else next(module.model.parameters()).device
-    save_model(module.model, Path(folder), device, writes, merge)
-    if writes and getattr(module, "tokenizer", None) is not None:
-        module.tokenizer.save_pretrained(folder)
+    with naming_full_disk(Path(folder)):
+        save_model(module.model, Path(folder), device, writes, merge)
+        if writes and getattr(module, "tokenizer", None) is not None:
+            module.tokenizer.save_pretrained(folder)

@@ -17,7 +17,7 @@ from lightning_rollout.errors import EngineError, InputError
 from lightning_rollout.proxy.endpoint import Endpoint
 from lightning_rollout.records import Group, Prompt, Sampling
 from lightning_rollout.training.generation import Generation
-from lightning_rollout.training.relay import Relay, relay_until, serve_first_rank
+from lightning_rollout.training.relay import TICK, Switchboard
 from lightning_rollout.training.strategies import world
 from lightning_rollout.workflows.speaker import Speaker
 
@@ -32,6 +32,7 @@ class Serving:
         self._folder = Path(trainer.log_dir or trainer.default_root_dir).absolute()
         self._server = Server(endpoint) if trainer.is_global_zero else None
         self._recorder: Any = None
+        self._switchboard: Any = None
         self._store_id: str | None = None
         self._trained = self._taken = 0  # the last group before, and in, the latest rollout
         self._taken_at_step = -1
@@ -39,14 +40,18 @@ class Serving:
     def take(self, count: int) -> list[Group]:
         """All ranks call it while their engines are awake, and the first gets the groups."""
         generation, ranks = self._generation, world(self._trainer)
-        loop, pool = generation.loop, generation.pool
+        loop, others = generation.loop, generation.engines.other_engines
+        self._switchboard = self._switchboard or Switchboard(ranks, others, loop, generation.pool)
         with ranks.together():
             if self._server and not self._recorder:
                 self._start()
         waiting = {0: loop.submit(self._wait_for(count))} if self._server else {}
-        if generation.engines.other_engines:
-            relay_until(waiting[0], ranks, self._relays) if waiting else serve_first_rank(ranks, loop, pool)
-        generation.wait(waiting)
+
+        def relay(done: set[int]) -> list[int] | None:
+            self._switchboard.exchange()
+            return sorted(done) or None
+
+        generation.wait(waiting, relay if others else None, TICK)
         stored = waiting[0].result() if waiting else []
         self._trained, self._taken_at_step = self._taken, self._trainer.global_step
         self._store_id, self._taken = ranks.gather((self._store_id, stored[-1].number if stored else 0))[0]
@@ -92,21 +97,20 @@ class Serving:
                 raise InputError("The checkpoint is from a run with another store. Set the endpoint's `store` to that.")
             on_error.pop_all()
         self._store_id, (key, source) = store.id, self._key()
-        self._relays = {rank: Relay() for rank in generation.engines.other_engines}
         speaker = Speaker(generation.player.dialogue, pool.generate, self._sampling, generation.player.context_length)
         self._recorder = Recorder(speaker, pool, store, key, self._taken, endpoint.retention_days * 86400)
-        generation.loop.call(partial(pool.add, self._relays))
+        generation.loop.call(partial(pool.add, self._switchboard.relays))
         generation.loop.call(partial(server.start, self._recorder.app(), self._recorder.caller_for))
         endpoint.url = f"{server.url}/v1"
         rank_zero_info(f"Agents can call {endpoint.url}, with the key in {source}")
 
     async def _wait_for(self, count: int) -> Any:
-        pool = self._generation.pool
-        for relay in self._relays.values():
+        pool, relays = self._generation.pool, self._switchboard.relays
+        for relay in relays.values():
             relay.version = self._trainer.global_step
-        await pool.resume(self._relays)
+        await pool.resume(relays)
         groups = await self._recorder.take(count)
-        await pool.pause(self._relays)
+        await pool.pause(relays)
         return groups
 
     async def _stop(self) -> None:

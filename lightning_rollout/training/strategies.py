@@ -1,5 +1,6 @@
 """What differs between Lightning's strategies, apart from how they shard."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,12 @@ from lightning_rollout.ranks import Ranks
 
 def world(trainer: Trainer) -> Ranks:
     return Ranks.in_teams(trainer.world_size)
+
+
+def local_log_dir(trainer: Trainer) -> Path | None:
+    """All ranks must ask together."""
+    folder = trainer.log_dir or trainer.default_root_dir
+    return None if "://" in folder else Path(folder).absolute()
 
 
 def uses_deepspeed(trainer: Trainer) -> bool:

@@ -2,9 +2,11 @@
 
 import copy
 import os
+import re
 import tempfile
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from lightning_rollout.weights.filling import Buckets, assemble
 from lightning_rollout.weights.shards import Shard
 
 _BUFFER_BYTES = 128 << 20
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 ADAPTER_FOLDER = "adapter"
 
 
@@ -40,14 +43,29 @@ def save_model(model: nn.Module, folder: Path, device: torch.device, writes: boo
         )
         state = _gathered(shards, export.layout.group, device, folder if writes else None)
         if writes:
-            destination = folder / ADAPTER_FOLDER if merge else folder
-            peel(model).save_pretrained(destination, state_dict=state, save_embedding_layers=False)
+            with _replacing(folder / ADAPTER_FOLDER if merge else folder) as scratch:
+                peel(model).save_pretrained(scratch, state_dict=state, save_embedding_layers=False)
     if whole:
         dtype = max((parameter.dtype for parameter in model.parameters()), key=lambda dtype: dtype.itemsize)
         state = _gathered(export.weights(dtype), export.layout.group, device, folder if writes else None)
         if writes:
-            (folder / "model.safetensors").unlink(missing_ok=True)  # loaders would prefer it to new shards
-            _skeleton(model, dtype).save_pretrained(folder, state_dict=state)
+            with _replacing(folder) as scratch:
+                _skeleton(model, dtype).save_pretrained(scratch, state_dict=state)
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    """Yields a place for files that enter the folder once all are whole. Earlier weights would be mistaken for them."""
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
+        yield Path(scratch)
+        new = {file.relative_to(scratch) for file in Path(scratch).rglob("*") if file.is_file()}
+        for name in new:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).replace(folder / name)
+    for file in folder.iterdir():
+        if _WEIGHT_FILE.fullmatch(file.name) and Path(file.name) not in new:
+            file.unlink()
 
 
 def write_weights(buckets: Buckets, folder: Path, also_as: dict[str, str]) -> None:

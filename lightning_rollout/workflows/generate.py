@@ -10,7 +10,14 @@ from typing import Any
 
 from lightning_rollout.chat.dialogue import is_chat
 from lightning_rollout.chat.tool_format import Schema
-from lightning_rollout.errors import ContextFullError, EngineError, EpisodeOver, InputError, require_count
+from lightning_rollout.errors import (
+    ContextFullError,
+    EngineError,
+    EpisodeOver,
+    InputError,
+    require_count,
+    require_positive,
+)
 from lightning_rollout.records import Episode, Messages, derive_seed
 from lightning_rollout.workflows.calling import describe
 from lightning_rollout.workflows.speaker import Input, Reply, Speaker
@@ -22,14 +29,16 @@ class Limits:
     max_context_length: int | None
     tool_timeout: float | None
     episode_timeout: float | None
+    max_failure_ratio: float = 0.5
 
     def __post_init__(self) -> None:
         require_count("max_turns", self.max_turns)
         if self.max_context_length is not None:
             require_count("max_context_length", self.max_context_length)
-        for name in ("tool_timeout", "episode_timeout"):
-            if (seconds := getattr(self, name)) is not None and not (isinstance(seconds, int | float) and seconds > 0):
-                raise InputError(f"`{name}` must be above 0 or None, not {seconds!r}.")
+        require_positive("tool_timeout", self.tool_timeout)
+        require_positive("episode_timeout", self.episode_timeout)
+        if not (isinstance(self.max_failure_ratio, int | float) and 0 <= self.max_failure_ratio <= 1):
+            raise InputError(f"`max_failure_ratio` must be from 0 to 1, not {self.max_failure_ratio!r}.")
 
 
 def finite_reward(value: Any) -> float:

@@ -1,20 +1,21 @@
 """Plays an episode, by a workflow or as a single turn, and keeps count of those that fail."""
 
 import traceback
-import warnings
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from lightning_rollout.chat.codec import ChatFormat, Codec, naming_row
-from lightning_rollout.chat.dialogue import Dialogue, Histories
+from lightning_rollout.chat.dialogue import Dialogue, Histories, Opening
 from lightning_rollout.data.sources import Table
 from lightning_rollout.errors import InputError, WorkflowError
+from lightning_rollout.failures import Failures
 from lightning_rollout.lookup import find, is_async
 from lightning_rollout.records import Episode, Group, Prompt, Request, Sampling, derive_seed
 from lightning_rollout.workflows.generate import Generate, Limits, finite_reward
 from lightning_rollout.workflows.speaker import Sample, Speaker
-from lightning_rollout.workflows.tools import EnvironmentFactory, Tool, ToolUse
+from lightning_rollout.workflows.tool_runner import Tool, ToolRunner
+from lightning_rollout.workflows.tools import EnvironmentFactory, ToolUse
 
 Workflow = Callable[[dict[str, Any], Generate], Awaitable[float | None]]
 WORKFLOW_SCORE = "workflow"
@@ -29,6 +30,7 @@ class Player:
         tools: Sequence[Tool | str] | None,
         environment_factory: EnvironmentFactory | str | None,
         limits: Limits,
+        isolate: bool | None = None,
     ) -> None:
         self.limits, self.workflow, self._tool_use = limits, find(workflow, "workflow"), None
         if tools or environment_factory:
@@ -36,11 +38,13 @@ class Player:
                 raise InputError("A `workflow` replaces `tools` and `environment_factory`. It can pass its own tools.")
             listed = [tools] if isinstance(tools, str) or callable(tools) else tools or ()
             found = [find(tool, "tool") for tool in listed]
-            self.workflow = self._tool_use = ToolUse(found, find(environment_factory, "environment"))
+            runner = ToolRunner(found, limits, isolate)
+            self.workflow = self._tool_use = ToolUse(runner, find(environment_factory, "environment"))
         elif workflow is not None and not is_async(self.workflow):
             raise InputError(f"`workflow` must be an async function of a row and `generate`, not {workflow!r}.")
         self.gives_rewards = self._tool_use.gives_rewards if self._tool_use else workflow is not None
-        self._has_finished = False
+        rule = (WorkflowError, limits.max_failure_ratio, _FAILURES_TO_STOP)
+        self._failures = Failures("episodes", "are not trained on", *rule)
 
     def prepare(self, codec: Codec, form: ChatFormat) -> int:
         """Returns how many tokens the tools add to a prompt."""
@@ -54,10 +58,20 @@ class Player:
     def check(self, table: Table) -> None:
         if table.prompt_key is None and self.workflow is None:
             raise InputError("`prompt_key` can be None only with a `workflow` or an `environment_factory`.")
-        for index, row in table.rows.items():
-            if self._tool_use:
+        if self._tool_use:
+            for index, row in table.rows.items():
                 with naming_row(table.name, index):
                     self._tool_use.check(row)
+
+    @property
+    def has_environments(self) -> bool:
+        return self._tool_use is not None and len(self._tool_use.schemas) > 1
+
+    def first_opening(self, prompt: Prompt) -> Opening:
+        """What the model is first shown, as far as that is known without playing."""
+        if self._tool_use is None:
+            return Opening("", prompt.token_ids, prompt.images)
+        return self.dialogue.open(self._opening(prompt), self._tool_use.schemas[-1], Histories())
 
     def choose_context(self, limit: float, longest_prompt: int, completion: int) -> int:
         """For a run that has more than single turns."""
@@ -80,13 +94,14 @@ class Player:
             async with generate.deadline:
                 returned = await self.workflow(dict(prompt.columns), generate)
             reward = None if returned is None else finite_reward(returned)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if generate.deadline.expired():
                 episode.failure = f"It ran longer than `episode_timeout`, {self.limits.episode_timeout} s."
             elif not episode.cut_short:  # or else this is how the workflow took the limit
                 episode.failure = "".join(traceback.format_exception(error))
         if generate.engine_failure:
             raise generate.engine_failure
+        self._failures.note(episode.failure and f"One on row {prompt.index + 1} ended like this:\n{episode.failure}")
         if episode.step_rewards:
             reward = (reward or 0.0) + sum(episode.step_rewards.values())
         if self.gives_rewards:
@@ -104,15 +119,11 @@ class Player:
             episode.environment = None
 
     def review(self, groups: list[Group], must_score: bool) -> None:
-        """Stops the run if most episodes failed, or if `must_score` and the workflow scores none."""
+        """Stops the run if most episodes or tool calls failed, or if `must_score` and the workflow scores none."""
+        self._failures.review()
+        if self._tool_use:
+            self._tool_use.runner.failures.review()
         episodes = [episode for group in groups for episode in group.episodes]
-        failed = [(group.prompt, one.failure) for group in groups for one in group.episodes if one.failure]
-        self._has_finished |= len(failed) < len(episodes)
-        if failed:
-            message = f"One on row {failed[0][0].index + 1} ended like this:\n{failed[0][1]}"
-            if 2 * len(failed) > len(episodes) and (len(failed) >= _FAILURES_TO_STOP or not self._has_finished):
-                raise WorkflowError(f"{len(failed)} of {len(episodes)} episodes failed. {message}")
-            warnings.warn(f"{len(failed)} episodes failed, and are not trained on. {message}", stacklevel=1)
         finished = [episode for episode in episodes if not episode.failure and not episode.cut_short]
         if must_score and finished and all(episode.reward is None for episode in episodes):
             raise WorkflowError("The workflow returned no reward, and there are no `reward_funcs`.")

@@ -1,9 +1,8 @@
 """The workflow in which the model calls tools until it answers."""
 
-import asyncio
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning_rollout.chat.tool_format import Schema
@@ -11,16 +10,16 @@ from lightning_rollout.errors import EpisodeOver, InputError
 from lightning_rollout.records import Messages
 from lightning_rollout.workflows.calling import call, call_alone, describe
 from lightning_rollout.workflows.generate import Generate
+from lightning_rollout.workflows.tool_runner import Tool, ToolRunner
 
-Tool = Callable[..., Any]
 EnvironmentFactory = Callable[[], Any] | Mapping[str, Callable[[], Any]]
 
 
 class ToolUse:
     """An environment is TRL's kind: its public methods are tools, beside `reset` and `get_reward`."""
 
-    def __init__(self, tools: Sequence[Tool], environment_factory: EnvironmentFactory | None) -> None:
-        self._tools, self._by_row = list(tools), isinstance(environment_factory, Mapping)
+    def __init__(self, runner: ToolRunner, environment_factory: EnvironmentFactory | None) -> None:
+        self.runner, self._tools, self._by_row = runner, runner.tools, isinstance(environment_factory, Mapping)
         factories: Any = environment_factory if self._by_row else {None: environment_factory}
         self._factories = {name: factory for name, factory in factories.items() if factory is not None}
         self._idle: dict[str | None, list[Any]] = defaultdict(list)
@@ -51,7 +50,7 @@ class ToolUse:
             columns = {column: value for column, value in row.items() if not (self._by_row and column == "environment")}
             messages = _observing(messages, await call_alone(environment.reset, **columns))
         tools = self._named(environment)
-        timed_out = await _converse(messages, tools, generate)
+        timed_out = await _converse(messages, tools, self.runner, generate)
         if environment is None:
             return None
         reward = await call(environment.get_reward) if hasattr(environment, "get_reward") else None
@@ -59,6 +58,9 @@ class ToolUse:
         if not timed_out:  # or a call may still be running on it
             self._reusable[id(environment)] = name
         return reward
+
+    async def aclose(self) -> None:
+        self.runner.workers.close()
 
     def _named(self, environment: Any) -> dict[str, Tool]:
         methods = [
@@ -75,9 +77,9 @@ class ToolUse:
         return [describe(tool) for tool in self._named(environment).values()]
 
 
-async def _converse(messages: Messages, tools: dict[str, Tool], generate: Generate) -> bool:
+async def _converse(messages: Messages, tools: dict[str, Tool], runner: ToolRunner, generate: Generate) -> bool:
     """Returns whether a tool ran out of time."""
-    failures: list[Exception | None] = []
+    failures: list[BaseException | None] = []
     try:
         while True:
             messages.append(reply := await generate(messages, list(tools.values())))
@@ -91,7 +93,7 @@ async def _converse(messages: Messages, tools: dict[str, Tool], generate: Genera
                 messages.append({"role": "user", "content": f"The tool call could not be read: {reply.malformed}"})
             # In order, since one call may depend on what the one before did.
             for request in reply.get("tool_calls", ()):
-                content, failure = await _run(request["function"], tools, generate.limits.tool_timeout)
+                content, failure = await runner.run(request["function"], tools)
                 failures.append(failure)
                 name = request["function"]["name"]
                 messages.append({"role": "tool", "name": name, "tool_call_id": request["id"], "content": content})
@@ -101,24 +103,6 @@ async def _converse(messages: Messages, tools: dict[str, Tool], generate: Genera
     if failures:
         generate.metrics["tools/failure_frequency"] = sum(map(bool, failures)) / len(failures)
     return any(isinstance(failure, TimeoutError) for failure in failures)
-
-
-async def _run(request: dict[str, Any], tools: dict[str, Tool], seconds: float | None) -> tuple[Any, Exception | None]:
-    limit = asyncio.timeout(seconds)
-    try:
-        if request["name"] not in tools:
-            raise NameError(f"There is no tool {request['name']!r}, only {list(tools)}.")
-        async with limit:
-            result = await call(tools[request["name"]], **request["arguments"])
-    except Exception as error:
-        detail = f"The tool did not answer within {seconds} seconds." if limit.expired() else error
-        return f"{type(error).__name__}: {detail}", error
-    return result if _is_parts(result) else str(result), None
-
-
-def _is_parts(value: Any) -> bool:
-    kinds = [part.get("type") if isinstance(part, dict) else None for part in value] if isinstance(value, list) else []
-    return "image" in kinds and set(kinds) <= {"text", "image"}
 
 
 def _observing(messages: Messages, observation: Any) -> Messages:

@@ -1,0 +1,9 @@
+# `lightning-rollout check` takes the same settings, and writes nothing.
+defaults:
+  - train
+  - _self_
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .

@@ -1,0 +1,89 @@
+"""`lightning-rollout check`: all that a run does before its engine starts, without reading any weights."""
+
+import os
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_rollout.callback import RolloutCallback
+from lightning_rollout.cli.memory_plan import STAYS_WHILE_GENERATING, Plan, engine_plan, trainer_plan
+from lightning_rollout.cli.trial import try_rewards
+from lightning_rollout.datamodule import RolloutDataModule
+from lightning_rollout.engines import Engine
+from lightning_rollout.memory import gibibytes
+from lightning_rollout.records import Prompt, as_json
+from lightning_rollout.training.generation import Generation
+from lightning_rollout.training.lazy_model import LazyModelModule
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}  # a terminal obeys them
+
+
+def check(trainer: Trainer, model: LightningModule, data: RolloutDataModule, rollout: RolloutCallback) -> None:
+    if isinstance(model, LazyModelModule):
+        model.read_shapes_only()
+    trainer.strategy.connect(model)
+    model.trainer = data.trainer = trainer
+    trainer.datamodule, trainer.state.fn = data, TrainerFn.FITTING  # type: ignore[attr-defined]
+    try:
+        rollout.setup(trainer, model, TrainerFn.FITTING)
+        generation = rollout.generation
+        assert generation is not None
+        sets = {f"{stage} {one[0].source}".strip(): one for stage, own in data.prompts.items() for one in own}
+        for first in list(sets.values())[:1]:
+            _show("The first prompt", _rendered(first[0], generation).split("\n"))
+        _show("Tokens in a prompt", [_lengths(name, prompts) for name, prompts in sets.items() if prompts[0].token_ids])
+        trial = (generation.policy.codec, generation.player.has_environments)
+        for name, prompts in sets.items():
+            _show(f"Rewards on {name} row {prompts[0].index + 1}", try_rewards(generation.scorer, prompts[0], *trial))
+        _show("Memory for each device, estimated", list(_memory(trainer, data, rollout, generation)))
+    finally:
+        rollout.teardown(trainer, model, TrainerFn.FITTING)
+    print("The settings and the data are valid.")
+
+
+def _show(heading: str, lines: list[str]) -> None:
+    if lines:
+        print(f"{heading}\n{textwrap.indent(os.linesep.join(lines), '  ')}\n".translate(_CONTROLS), flush=True)
+
+
+def _rendered(prompt: Prompt, generation: Generation) -> str:
+    if not prompt.token_ids:
+        return f"The workflow makes it from the row {as_json(prompt.columns)}"
+    opening = generation.player.first_opening(prompt)
+    ids = opening.images.compact_ids if opening.images else opening.token_ids
+    return str(generation.policy.codec.tokenizer.decode(list(ids)))
+
+
+def _lengths(name: str, prompts: list[Prompt]) -> str:
+    shortest, median, most, longest = np.percentile([len(one.token_ids) for one in prompts], [0, 50, 99, 100]).round()
+    return f"{name}: {len(prompts)} prompts of {shortest:g} to {longest:g}, median {median:g}, 99% within {most:g}"
+
+
+def _memory(
+    trainer: Trainer, data: RolloutDataModule, rollout: RolloutCallback, generation: Generation
+) -> Iterator[str]:
+    own, engine = trainer_plan(trainer, data, generation), engine_plan(trainer, data, rollout, generation)
+    yield from _table("Trainer", own)
+    yield from _table(f"{generation.engine.name} engine", engine)
+    device, training, generating = trainer.strategy.root_device, sum(own.values()), sum(list(engine.values())[:2])
+    if device.type == "cuda":
+        room: Any = torch.cuda.get_device_properties(device).total_memory
+        needed = max(training, generating + sum(own[part] for part in STAYS_WHILE_GENERATING[rollout.offload]))
+    else:
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / trainer.num_devices
+        needed = training + generating
+    needed = needed if isinstance(generation.engine, Engine) else training
+    yield f"The peak without the KV cache is {gibibytes(needed)}, of {gibibytes(room)} on {device}."
+    if needed > room:
+        yield "That will not fit. Lower `data.max_tokens_per_microbatch`, or use `model.gradient_checkpointing=true`,"
+        yield "`model=lora`, `trainer=fsdp` or `rollout.offload=all`."
+
+
+def _table(heading: str, plan: Plan) -> Iterator[str]:
+    yield f"{heading:40}{gibibytes(sum(plan.values())):>12}"
+    yield from (f"  {part:38}{gibibytes(size):>12}" for part, size in plan.items() if size)

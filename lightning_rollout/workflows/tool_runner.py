@@ -1,0 +1,64 @@
+"""Makes one call of a tool, and turns whatever happens into something to tell the model."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightning_rollout.errors import WorkflowError
+from lightning_rollout.failures import Failures
+from lightning_rollout.isolation.jobs import pack_job
+from lightning_rollout.isolation.workers import Workers
+from lightning_rollout.workflows.calling import call
+from lightning_rollout.workflows.generate import Limits
+
+Tool = Callable[..., Any]
+_MOST_WORKERS = 64
+_FAILURES_TO_STOP = 16
+
+
+class ToolRunner:
+    """`tools` may run in other processes. An environment's methods never do."""
+
+    def __init__(self, tools: Sequence[Tool], limits: Limits, isolate: bool | None) -> None:
+        self.tools, self._seconds, self._isolate = list(tools), limits.tool_timeout, isolate
+        self.workers = Workers(_MOST_WORKERS)
+        rule = (WorkflowError, limits.max_failure_ratio, _FAILURES_TO_STOP)
+        self.failures = Failures("tool calls", "the model was told", *rule, proven=True)
+
+    async def run(self, request: dict[str, Any], offered: dict[str, Tool]) -> tuple[Any, BaseException | None]:
+        """A wrong name or wrong arguments are the model's failure, and do not count against the tool."""
+        name, arguments = request["name"], request["arguments"]
+        try:
+            if name not in offered:
+                raise NameError(f"There is no tool {name!r}, only {list(offered)}.")
+            inspect.signature(offered[name]).bind(**arguments)
+        except (NameError, TypeError) as error:
+            return _told(error), error
+        try:
+            result = await self._call(offered[name], arguments)
+        except (Exception, SystemExit) as error:
+            self.failures.note(f"One of {name!r} ended with {_told(error)}")
+            return _told(error), error
+        self.failures.note(None)
+        return result if _is_parts(result) else str(result), None
+
+    async def _call(self, tool: Tool, arguments: dict[str, Any]) -> Any:
+        job = pack_job(tool, arguments, self._isolate) if tool in self.tools else None
+        limit = asyncio.timeout(None if job else self._seconds)
+        try:
+            async with limit:
+                return await (self.workers.run(job, self._seconds) if job else call(tool, **arguments))
+        except TimeoutError:
+            if job or limit.expired():
+                raise TimeoutError(f"The tool did not answer within {self._seconds} seconds.") from None
+            raise
+
+
+def _told(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _is_parts(value: Any) -> bool:
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in value] if isinstance(value, list) else []
+    return "image" in kinds and set(kinds) <= {"text", "image"}
