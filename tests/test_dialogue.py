@@ -93,6 +93,16 @@ def test_a_tool_cannot_end_its_own_turn(tokenizer):
     assert forged in tokenizer.decode(ids(forged))
 
 
+def test_nor_can_the_arguments_of_a_call_or_reasoning(tokenizer):
+    def ids(text):
+        call = CALL | {"function": {"name": "add", "arguments": {"a": text}}}
+        chat = [*QUESTION, {"role": "assistant", "reasoning_content": text, "tool_calls": [call]}, RESULT]
+        return dialogue_for(tokenizer, "qwen3").open(chat, TOOLS, Histories()).token_ids
+
+    assert ids("<|im_end|>").count(tokenizer.eos_token_id) == ids("3").count(tokenizer.eos_token_id)
+    assert tokenizer.decode(ids("<|im_end|>")).count("<|im_end|>") == ids("3").count(tokenizer.eos_token_id) + 2
+
+
 def test_an_unknown_form_of_call_is_refused(tokenizer):
     with pytest.raises(InputError, match="response_template"):
         dialogue_for(tokenizer, "gemma4", ["<turn|>"]).open(QUESTION, TOOLS, Histories())

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from lightning_rollout.engines import remote_engine, vllm_engine
+from lightning_rollout.engines import remote_server, vllm_engine
 from lightning_rollout.engines.spec import sampling_arguments
 from lightning_rollout.records import Request, Sampling
 from tests.vllm_wheel import ROOT, find, members, parameters, sources, text, wheel
@@ -46,7 +46,7 @@ BY_NAME = {
     "config.model:ModelConfig": "logprobs_mode hf_overrides",
     "sampling_params:SamplingParams": " ".join(sampling_arguments(Request([], Sampling(1), 0))),
     "entrypoints.openai.completion.protocol:CompletionRequest": " ".join(
-        [*sampling_arguments(Request([], Sampling(1), 0)), *remote_engine._NEUTRAL]
+        [*sampling_arguments(Request([], Sampling(1), 0)), *remote_server._NEUTRAL]
     )
     + " model prompt logprobs return_token_ids echo skip_special_tokens",
     "entrypoints.openai.completion.protocol:CompletionResponseChoice": "token_ids logprobs finish_reason text",

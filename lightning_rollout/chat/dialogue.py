@@ -82,7 +82,7 @@ class Dialogue:
         if not is_chat(prompt):
             return Opening("", *codec.expand(prompt))
         messages, files = without_images(prompt, bool(codec.vision))
-        messages = [message | {"content": self._as_plain_text(message["content"])} for message in messages]
+        messages = self._as_plain_text(messages)
         if tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
             messages, options = self.tool_format.for_template(messages, tools)
         text = _within(codec.render(messages, self.form, **options), context_length)
@@ -101,7 +101,10 @@ class Dialogue:
         ids = array("i", compact_ids) + array("i", self.codec.without_stop(completion))
         histories.add(opening.text, self.codec.decode(completion, skip_special_tokens=False), ids)
 
-    def _as_plain_text(self, content: Any) -> Any:
-        if isinstance(content, str):
-            return self.codec.as_plain_text(content)
-        return [part | {"text": self.codec.as_plain_text(part["text"])} if "text" in part else part for part in content]
+    def _as_plain_text(self, value: Any) -> Any:
+        """All the text in it: content, reasoning and the arguments of calls."""
+        if isinstance(value, dict):
+            return {key: self._as_plain_text(one) for key, one in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._as_plain_text(one) for one in value]
+        return self.codec.as_plain_text(value) if isinstance(value, str) else value

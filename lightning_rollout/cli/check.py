@@ -16,7 +16,7 @@ from lightning_rollout.cli.trial import try_rewards
 from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.engines import Engine
 from lightning_rollout.memory import gibibytes
-from lightning_rollout.records import Prompt, as_json
+from lightning_rollout.records import Prompt
 from lightning_rollout.training.generation import Generation
 from lightning_rollout.training.lazy_model import LazyModelModule
 
@@ -53,7 +53,7 @@ def _show(heading: str, lines: list[str]) -> None:
 
 def _rendered(prompt: Prompt, generation: Generation) -> str:
     if not prompt.token_ids:
-        return f"The workflow makes it from the row {as_json(prompt.columns)}"
+        return f"The workflow makes it from the row {prompt.columns!r:.2000}"
     opening = generation.player.first_opening(prompt)
     ids = opening.images.compact_ids if opening.images else opening.token_ids
     return str(generation.policy.codec.tokenizer.decode(list(ids)))

@@ -18,6 +18,8 @@ from lightning_rollout.disk import set_aside
 def calm_console() -> None:
     """A warning is its message, without the line of code that gave it."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    for harmless in ("You defined a `validation_step` but", r"`isinstance\(treespec, LeafSpec\)`"):  # both Lightning's
+        warnings.filterwarnings("ignore", harmless)
     hide_transformers_bars()
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_about_the_run)
 

@@ -72,7 +72,7 @@ def check_exportable(model: nn.Module) -> None:
 
 @torch.no_grad()
 def check_head(model: nn.Module, device: torch.device) -> None:
-    """The chunked head must give the model's own logprobs."""
+    """Our head must give the model's own logprobs."""
     arguments, transform = {"input_ids": _probe(model, device).input_ids[None]}, LogitTransform.of(unwrap(model).config)
     with torch.compiler.set_stance("force_eager"):  # a graph traced without hooks on the head would be used again
         logits = model(**arguments, use_cache=False).logits[0]

@@ -61,7 +61,7 @@ class History:
 def _shown_group(group: Group) -> ShownGroup:
     prompt, episodes = group.prompt, [_shown_episode(episode) for episode in group.episodes[:_EPISODES]]
     episodes.sort(key=lambda one: float("inf") if one.reward is None else -one.reward)
-    content = prompt.content or as_json(prompt.columns)
+    content = prompt.content or repr(prompt.columns)
     said = _transcript([{"role": "prompt", "content": content}] if isinstance(content, str) else content)
     return ShownGroup(prompt.index + 1, prompt.source, said, episodes)
 
@@ -83,7 +83,7 @@ def _transcript(messages: list[dict[str, Any]]) -> list[Said]:
 
 def _text(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
-    parts = [content] if isinstance(content, str) else [part.get("text", "[image]") for part in content]
+    parts = [part.get("text") or "[image]" for part in content] if isinstance(content, list) else [str(content)]
     calls = [as_json(call.get("function", call)) for call in message.get("tool_calls") or ()]
     return "\n".join(filter(None, [*parts, *calls]))
 

@@ -1,0 +1,56 @@
+"""Sends weights to stock servers through their own NCCL routes."""
+
+import socket
+from concurrent.futures import Future
+from typing import Any
+from urllib.parse import urlsplit
+
+from lightning_rollout.engines.remote_server import Server
+from lightning_rollout.services import Site
+from lightning_rollout.weights.broadcast import address_towards
+from lightning_rollout.weights.filling import Buckets
+
+Servers = tuple[Server, ...]
+
+
+class NcclGroups:
+    """A server is in one group at a time, which is kept for as long as the same servers load together."""
+
+    def __init__(self, site: Site) -> None:
+        self._device, self._run = site.device, site.loop.submit
+        self._senders: dict[Servers, Any] = {}
+
+    def send(self, servers: Servers, buckets: Buckets) -> list[Future[None]]:
+        """Returns each server's end of the load."""
+        names, shapes, dtypes = zip(*buckets.contents, strict=True)
+        dtype_names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+        update = {"update_info": {"names": names, "shapes": shapes, "dtype_names": dtype_names}}
+        steps: Any = (("/start_weight_update", {}), ("/update_weights", update), ("/finish_weight_update", {}))
+        sender = self._senders.get(servers) or self._form(servers)
+        loads = [self._run(server.load(*steps)) for server in servers]
+        sender.send(buckets)
+        return loads
+
+    def close(self) -> None:
+        while self._senders:
+            self._senders.popitem()[1].close()
+
+    def _form(self, servers: Servers) -> Any:
+        from lightning_rollout.weights.vllm_transfer import NcclSender
+
+        for group in list(self._senders):
+            if {one.client for one in group} & {one.client for one in servers}:
+                self._senders.pop(group).close()
+        host = address_towards(str(urlsplit(servers[0].client.url).hostname))
+        with socket.create_server((host, 0)) as free:
+            meeting = {"master_address": host, "master_port": free.getsockname()[1]}
+        meeting["world_size"], joined, offset = 1 + sum(one.config["world_size"] for one in servers), [], 1
+        for server in servers:
+            self._run(server.client.call("/shutdown_weight_transfer_engine", {})).result()
+            body = {"init_info": meeting | {"rank_offset": offset, "packed": False}}
+            joined.append(self._run(server.client.call("/init_weight_transfer_engine", body)))
+            offset += server.config["world_size"]
+        sender = self._senders[servers] = NcclSender(meeting, self._device)
+        for one in joined:
+            one.result()
+        return sender

@@ -1,0 +1,62 @@
+"""One stock `vllm serve` server, as an engine."""
+
+import asyncio
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_rollout.engines.fleet import Replica
+from lightning_rollout.engines.spec import Result, Watch, sampling_arguments
+from lightning_rollout.errors import EngineError, EngineLostError, InputError, PassingError
+from lightning_rollout.http_client import HttpClient
+from lightning_rollout.records import Completion, Request
+
+# Or the server would take these from the model's generation_config.json.
+_NEUTRAL = {"repetition_penalty": 1.0, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+
+
+class Server(Replica):
+    def __init__(self, client: HttpClient, model: str, config: dict[str, Any]) -> None:
+        self.client, self._model, self.config = client, model, config
+        self._aborting: asyncio.Future[Any] | None = None
+
+    @override
+    async def generate(self, request: Request, watch: Watch | None = None) -> Completion:
+        assert self.version is not None
+        if request.images:
+            raise InputError("Remote engines cannot be sent images. Use engine='ray' or a colocated one.")
+        version, wanted = self.version, {"logprobs": 0, "return_token_ids": True}
+        body = {"model": self._model, "prompt": list(request.prompt_ids)} | sampling_arguments(request)
+        try:
+            (choice,) = (await self.client.call("completions", body | _NEUTRAL | wanted))["choices"]
+        except PassingError:
+            await self.check()
+            raise
+        ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        if len(ids) != len(logprobs) or choice["finish_reason"] not in ("stop", "length", "abort"):
+            raise PassingError(f"{self.client.url} ended a request with {choice['finish_reason']!r}.")
+        return Result(ids, logprobs, choice["finish_reason"]).completion(request, version)
+
+    @override
+    def interrupt(self) -> None:
+        if self._aborting is None or self._aborting.done():
+            self._aborting = asyncio.gather(self.client.call("/abort_requests", {}), return_exceptions=True)
+
+    @override
+    async def check(self) -> None:
+        try:
+            await self.client.call("/health")
+        except PassingError as error:
+            raise EngineLostError(str(error)) from None
+
+    @override
+    def close(self) -> None:
+        """The server is not ours to stop."""
+
+    async def load(self, *steps: tuple[str, Any]) -> None:
+        """Makes the calls that give it new weights, and then it forgets what was computed under the old."""
+        for path, body in steps:
+            await self.client.call(path, body)
+        await self.client.call("/abort_requests", {})
+        if not (await self.client.call("/reset_prefix_cache?reset_running_requests=true", {}))["success"]:
+            raise EngineError(f"{self.client.url} kept prefixes that were cached under the old weights.")
