@@ -1,8 +1,10 @@
+import gc
 import os
 
 import pytest
 
 from lightning_rollout import TransformersEngine, VLLMEngine
+from lightning_rollout.memory import release_cached_memory
 from tests import tiny
 
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # on a GPU, the fp32 comparisons need more than TF32
@@ -44,6 +46,14 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def classifier_folder(tmp_path_factory):
     return tiny.save_classifier(tmp_path_factory.mktemp("models") / "judge")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def memory_returned():
+    """Training makes glibc keep what is freed, and one test's gigabytes would stay for the whole run."""
+    yield
+    gc.collect()
+    release_cached_memory(tiny.CPU)
 
 
 @pytest.fixture(autouse=True)

@@ -203,7 +203,12 @@ def tensor_parallel(*cases):
     with closing(engine):
         gaps = run_cases(engine, "llama", cases, 2)
         run = fit(engine, PolicyModule("llama"), **two_ranks("ddp"))
-        report("parallel", {"gaps": gaps, "rows": run.rows})
+        processes = psutil.Process().children(recursive=True)
+        shared = {
+            one.path for process in processes for one in process.memory_maps() if one.path.startswith("/dev/shm/")
+        }
+    left = [path for path in shared if Path(path).exists()]
+    report("parallel", {"gaps": gaps, "rows": run.rows, "shared": len(shared), "left": left})
 
 
 def across_nodes(address):

@@ -54,7 +54,7 @@ def test_the_default_experiment_learns():
     assert f"before training: {before:.3f}" in output
     assert f"steps: {after:.3f}" in output
     assert str(Path("out/model").resolve()) in output and str(Path("out/report.html").resolve()) in output
-    assert "INFO" in Path("out/engine-0.log").read_text() and "INFO" not in output and "Warning" not in output
+    assert Path("out/engine-0.log").read_text().splitlines()[-1] not in output and "Warning" not in output
     shutil.rmtree("out")  # 500 MB
 
 

@@ -43,9 +43,10 @@ def alive(process):
     [*(("transformers", ending) for ending in ("finish", "raise", signal.SIGINT)), ("vllm", signal.SIGKILL)],
 )
 def test_nothing_outlives_the_trainer(engine_name, ending, script_environment):
-    shared_files = set(os.listdir("/dev/shm"))
+    Path("shm").mkdir()  # its own /dev/shm, which no other test writes to
+    private = ["unshare", "-rm", "sh", "-c", 'mount --bind shm /dev/shm && exec "$@"', "sh"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [sys.executable, *SCRIPT, "until_told", engine_name]
+    command = [*private, sys.executable, *SCRIPT, "until_told", engine_name]
     with subprocess.Popen(command, env=script_environment, **pipes) as trainer:
         assert trainer.stdout.readline() == "trained\n"
         descendants = psutil.Process(trainer.pid).children(recursive=True)
@@ -59,7 +60,7 @@ def test_nothing_outlives_the_trainer(engine_name, ending, script_environment):
     while any(map(alive, descendants)) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not any(map(alive, descendants))
-    assert set(os.listdir("/dev/shm")) <= shared_files
+    assert not os.listdir("shm")
     assert not list(Path(script_environment["TMPDIR"]).glob("rollout-*"))
 
 

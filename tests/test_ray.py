@@ -51,7 +51,7 @@ def test_asynchronous_training_learns_within_its_bound_while_one_engine_always_s
             overlapping.append(sum(len(one.running) for one in pool().members.values()))
 
     def pool():
-        return watch.rollout._generation.pool
+        return watch.rollout.generation.pool
 
     original, loading, overlapping, watch = RayEngine.load, [], [], Watch()
     monkeypatch.setattr(RayEngine, "load", load)

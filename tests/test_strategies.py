@@ -151,6 +151,7 @@ def test_one_vllm_engine_spans_both_ranks(folder, tmp_path):
     assert torchrun(tmp_path, "tensor_parallel", *cases) == 0
     first, second = reports(tmp_path, "parallel")
     assert list(first["gaps"]) == cases
+    assert first["shared"] and not first["left"]
     assert max(first["gaps"].values()) < 1e-3
     for ours, theirs in zip(first["rows"], second["rows"], strict=True):
         assert ours and theirs and len({*ours, *theirs}) == 4

@@ -399,14 +399,14 @@ def test_offloaded_tensors_have_no_memory_while_the_engine_is_awake_and_return_a
     def look(completion_ids, trainer_state):
         if trainer_state.global_step:
             tensors = {"state": module.trainer.optimizers[0].state[weight]["exp_avg"], "weights": weight}
-            raise KeyError([name for name, tensor in tensors.items() if not tensor.untyped_storage().nbytes()])
+            return [name for name, tensor in tensors.items() if not tensor.untyped_storage().nbytes()]  # no scores
         return tiny.low_tokens(completion_ids)
 
     module = make_module()
     weight = module.model.lm_head.weight
     with pytest.raises(RuntimeError) as raised:
         fit(transformers_engine, module, rollout={"reward_funcs": look, "offload": offload})
-    assert raised.value.__cause__.args == (away,)
+    assert f"not {away}." in str(raised.value)
     assert torch.equal(weight, fit(transformers_engine, max_steps=1).module.model.lm_head.weight)
 
 

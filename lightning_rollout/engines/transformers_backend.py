@@ -24,6 +24,7 @@ class TransformersBackend:
 
     def __init__(self, spec: ModelSpec, options: dict[str, Any]) -> None:
         self._device, self._max_batch_tokens = spec.device, options["max_batch_tokens"]
+        self._gives_back = options["gives_back"]
         if spec.device.type == "cpu":
             cache_host_allocations()
         # SDPA would silently leave out the soft cap on attention scores.
@@ -76,7 +77,7 @@ class TransformersBackend:
             if level == 1:
                 self._offloaded[name] = weight.to("cpu", copy=True)
             weight.untyped_storage().resize_(0)
-        if self._device.type == "cuda":  # a CPU's pages would only have to be faulted in again
+        if self._gives_back:
             release_cached_memory(self._device)
 
     async def wake(self, part: str) -> None:

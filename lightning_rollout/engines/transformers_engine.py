@@ -27,4 +27,6 @@ class TransformersEngine(Engine):
 
     @override
     def backend_options(self, device: torch.device, free_bytes: int, reserved_bytes: int) -> dict[str, Any]:
-        return {"max_batch_tokens": self.max_batch_tokens}
+        # On a CPU, pages that go back to the system would only have to be faulted in again.
+        gives_back = device.type == "cuda" or self.sleep_level is not None
+        return {"max_batch_tokens": self.max_batch_tokens, "gives_back": gives_back}

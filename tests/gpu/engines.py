@@ -37,6 +37,7 @@ def check_sleep_and_sync(device, make_engine):
     weight_bytes = 2 * model.num_parameters()
     prompts, asleep, freed = [list(range(2, length)) for length in (9, 70)], [], []
     with closing(make_engine()) as engine:
+        engine.sleep_level = 2
         engine.start(model, max_model_len=128, dtype=torch.bfloat16, reserved_bytes=8 * weight_bytes)
         for cycle in range(55):
             tiny.perturb(model, 0.02 if cycle in (2, 54) else 0.0)
