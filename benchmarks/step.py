@@ -19,6 +19,7 @@ from benchmarks.random_models import SHAPES, save_random
 from benchmarks.tool_user import save_tool_user
 from benchmarks.workload import MODEL, Workload, build_prompts
 from lightning_rollout.data.sources import load_table
+from lightning_rollout.memory import CACHING_ALLOCATOR
 
 
 class Case(NamedTuple):
@@ -37,11 +38,9 @@ CASES = {
     "long": Case(4, shots=4),
     "tools": Case(8, tools=True, tokens=1024),
     "transformers": Case(16, engine="transformers"),
-    "lora": Case(16, lora=True),
+    "lora": Case(8, lora=True),
     "memory": Case(1, model="qwen2-wide", prompts=1, tokens=2048),  # TRL's leanest, and not its fastest
 }
-# lightning-rollout tunes glibc's allocator by itself. TRL gets the same, so that it is no part of the ratio.
-SAME_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 def run_side(job_file: Path) -> None:
@@ -66,7 +65,8 @@ def run_apart(workload: Workload, microbatch: int | None) -> tuple[list[dict[str
         job_file.write_text(json.dumps({"workload": vars(workload), "microbatch": microbatch}))
         command = [sys.executable, "-m", "benchmarks.step", "--job", str(job_file)]
         with (log := Path(folder, "log")).open("w") as output:
-            process = subprocess.Popen(command, env=os.environ | SAME_ALLOCATOR, stdout=output, stderr=output)
+            # We tune glibc's allocator anyway. TRL gets the same, so that it is no part of the ratio.
+            process = subprocess.Popen(command, env=os.environ | CACHING_ALLOCATOR, stdout=output, stderr=output)
             peak = peak_memory(process)
         if process.returncode:
             sys.exit(log.read_text()[-8000:])

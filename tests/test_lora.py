@@ -107,6 +107,16 @@ def test_a_frozen_base_is_kept_in_bf16_when_it_runs_in_bf16(transformers_engine,
     assert fit(transformers_engine, module, precision="bf16-mixed").metrics[-1][GAP] < 0.06
     dtypes = {(parameter.requires_grad, parameter.dtype) for parameter in module.parameters()}
     assert dtypes == {(False, torch.bfloat16), (True, torch.float32)}
+    assert module.model(torch.tensor(PROMPTS[1:])).logits.isfinite().all()  # outside autocast too
+
+
+def test_a_merge_in_bf16_is_the_merge_in_fp32_rounded():
+    model = get_peft_model(tiny.make_model().bfloat16(), uneven_adapter())
+    tiny.perturb(model)
+    for narrow, wide in zip(
+        *(Export(model, CPU).weights(dtype) for dtype in (torch.bfloat16, torch.float32)), strict=True
+    ):
+        assert tiny.relative_error(narrow.values.float(), wide.values.float()) < 2**-7
 
 
 def test_several_active_adapters_are_not_offered_as_one():

@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from lightning_rollout.engines.base import Engine
 from lightning_rollout.errors import EngineError, InputError, require_count
-from lightning_rollout.memory import gibibytes
+from lightning_rollout.memory import CACHING_ALLOCATOR, gibibytes
 
 # Other values would give wrong logprobs, or workers that the weights do not reach.
 _FIXED_ARGUMENTS = {
@@ -82,6 +82,7 @@ class VLLMEngine(Engine):
     def environment(self, devices: Sequence[torch.device]) -> dict[str, str]:
         defaults = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         if devices[0].type == "cpu":
+            defaults |= CACHING_ALLOCATOR
             # Keeps the worker inside the engine core, which would otherwise take a processor core for itself.
             defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
             if len(devices) > 1:  # by default each worker wants a NUMA node to itself

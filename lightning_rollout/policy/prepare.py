@@ -36,6 +36,21 @@ def train_without_noise(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
+class _OutsideAutocast:
+    def __init__(self, device: torch.device) -> None:
+        self._kind = device.type
+
+    def __bool__(self) -> bool:
+        return not torch.is_autocast_enabled(self._kind)
+
+
+def skip_adapter_casts(model: nn.Module, device: torch.device) -> None:
+    """PEFT widens each adapter's input to fp32, which autocast would only narrow again."""
+    for layer in model.modules():
+        if getattr(layer, "cast_input_dtype_enabled", None) is True:
+            vars(layer)["cast_input_dtype_enabled"] = _OutsideAutocast(device)
+
+
 def fp32_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
     """Rotary frequencies and the like, to restore after a half-precision Trainer has rounded them.
 

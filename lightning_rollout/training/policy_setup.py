@@ -85,6 +85,7 @@ class Policy:
         prepare.restore_buffers(self._buffers)
         prepare.check_head(self.model, device)
         for model in self.models:
+            prepare.skip_adapter_casts(model, device)
             if reason := prepare.enable_trees(model, device, self.codec.vision):
                 warnings.warn(
                     f"{type(unwrap(model)).__name__} trains on padded rows, without sharing prefixes: {reason}.",

@@ -5,6 +5,7 @@ cannot always be exported), and keeps reference counts in a /dev/shm file that o
 """
 
 import ctypes
+from contextlib import AbstractContextManager, nullcontext
 from multiprocessing.connection import Connection
 
 import torch
@@ -57,6 +58,9 @@ class CudaMemory:
         handle, pointer = _IpcHandle.from_buffer_copy(connection.recv_bytes()), ctypes.c_uint64()
         _call_driver(device, "cuIpcOpenMemHandle_v2", ctypes.byref(pointer), handle, _LAZY_ENABLE_PEER_ACCESS)
         return cls(pointer, size, device, release="cuIpcCloseMemHandle")
+
+    def filling(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)

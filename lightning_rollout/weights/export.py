@@ -86,13 +86,22 @@ class Export:
 
     def _merge(self, base: Shard, layer: Any) -> Shard:
         """Into a temporary: merging in place and unmerging would let rounding errors pile up in the base."""
-        values, width = base.values.to(self._device, torch.float32, copy=True), base.shape[1]
-        rows = slice(base.start // width, -(-(base.start + len(values)) // width))
-        for active in _active(layer):
+        width, (first, *others) = base.shape[1], _active(layer)
+        rows = slice(base.start // width, -(-(base.start + len(base.values)) // width))
+
+        def factors(active: str) -> tuple[Tensor, Tensor]:
             up, down = (self.layout.gather(part[active].weight, self._device) for part in (layer.lora_B, layer.lora_A))
             left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
-            delta = (left[rows] @ right).flatten()[base.start % width :]
-            values.add_(delta[: len(values)], alpha=layer.scaling[active])
+            return left[rows] * layer.scaling[active], right
+
+        values = base.values.to(self._device)
+        if not others and values.dtype == base.dtype and len(values) == base.shape.numel() and not base.start:
+            # One product in the type that is sent, which sums in fp32 and rounds once.
+            whole = torch.addmm(values.view(base.shape), *(factor.to(base.dtype) for factor in factors(first)))
+            return base._replace(values=whole.flatten())
+        values = values.to(torch.float32, copy=True)
+        for active in (first, *others):
+            values += torch.mm(*factors(active)).flatten()[base.start % width :][: len(values)]
         return base._replace(values=values)
 
 

@@ -3,6 +3,8 @@
 import ctypes
 import mmap
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 
@@ -10,7 +12,6 @@ import torch
 from torch import Tensor
 
 _MFD_CLOEXEC = 1
-_SERIAL_ELEMENTS = 32_000  # just below the size at which torch starts threads
 
 
 class SharedMemory:
@@ -32,15 +33,21 @@ class SharedMemory:
     def open(cls, connection: Connection, size: int, device: torch.device) -> "SharedMemory":
         return cls(recv_handle(connection), size)
 
-    def copy(self, target: Tensor, source: Tensor) -> None:
+    @contextmanager
+    def filling(self) -> Iterator[None]:
         """On one thread. Two processes that each spin up every core at once copy ten times more slowly."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
         if target.dtype == source.dtype and source.device.type == "cpu" and source.is_contiguous():
             ctypes.memmove(target.data_ptr(), source.data_ptr(), min(target.nbytes, source.nbytes))
-            return
-        for target_part, source_part in zip(
-            target.split(_SERIAL_ELEMENTS), source.split(_SERIAL_ELEMENTS), strict=True
-        ):
-            target_part.copy_(source_part)
+        else:
+            target.copy_(source)
 
     def fence(self) -> None:
         """CPU copies are complete when they return."""

@@ -44,12 +44,13 @@ class WeightSender:
         """Returns when the receiver has copied every weight. `group` holds the ranks that have the other shards."""
         filled = fill(self._memory.tensor.chunk(BUFFERS), shards, group, self._memory.copy)
         try:
-            for sent, (pieces, last) in enumerate(filled, 1):
-                self._memory.fence()
-                self._connection.send((pieces, last))
-                # Waits until the buffer that is next has been emptied, and at the end until both have.
-                for _ in range(min(sent, BUFFERS) if last else sent >= BUFFERS):
-                    self._connection.recv()
+            with self._memory.filling():
+                for sent, (pieces, last) in enumerate(filled, 1):
+                    self._memory.fence()
+                    self._connection.send((pieces, last))
+                    # Waits until the buffer that is next has been emptied, and at the end until both have.
+                    for _ in range(min(sent, BUFFERS) if last else sent >= BUFFERS):
+                        self._connection.recv()
         except (EOFError, ConnectionError):
             deque(filled, maxlen=0)  # the other ranks still need this one's shards
             raise
