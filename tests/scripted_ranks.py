@@ -202,11 +202,13 @@ def tensor_parallel(*cases):
     engine.start(get_peft_model(load("llama"), strategies.lora()), 64)
     with closing(engine):
         gaps = run_cases(engine, "llama", cases, 2)
-        run = fit(engine, PolicyModule("llama"), **two_ranks("ddp"))
         processes = psutil.Process().children(recursive=True)
         shared = {
             one.path for process in processes for one in process.memory_maps() if one.path.startswith("/dev/shm/")
         }
+        if not RANK:
+            next(one for one in reversed(processes) if "Worker" in one.name()).kill()
+        run = fit(engine, PolicyModule("llama"), **two_ranks("ddp"))
     left = [path for path in shared if Path(path).exists()]
     report("parallel", {"gaps": gaps, "rows": run.rows, "shared": len(shared), "left": left})
 

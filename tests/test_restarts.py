@@ -54,6 +54,19 @@ def test_it_is_restarted_with_current_weights_and_the_run_is_unchanged(impatient
     assert sent == [number]
 
 
+def test_prompts_that_are_ahead_of_the_trainer_outlive_the_engine(impatient_engine, monkeypatch):
+    signal_at(monkeypatch, {("generate", 40): signal.SIGKILL})
+    with pytest.warns(UserWarning, match="started again"):
+        run = fit(
+            impatient_engine,
+            data={"train": tiny.make_rows(40), "shuffle": False},
+            rollout={"max_staleness": 2},
+            max_steps=5,
+        )
+    trained = [row for rows in run.rows for row in rows]
+    assert len(set(trained)) == 20 and set(range(12)) <= set(trained)
+
+
 def test_a_generation_that_takes_longer_than_the_limit_is_no_hang(impatient_engine):
     tiny.wake(impatient_engine, tiny.make_model())
     impatient_engine.process.patience, pid = 1.75, impatient_engine.process.pid

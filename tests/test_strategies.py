@@ -145,7 +145,7 @@ def test_both_ranks_go_on_after_one_lost_its_engine_or_had_a_bad_gradient(resume
     assert [rank[fault] for rank in reports(resumed, "recovered")] == [True, True]
 
 
-def test_one_vllm_engine_spans_both_ranks(folder, tmp_path):
+def test_one_vllm_engine_spans_both_ranks_and_is_restarted_when_a_worker_dies(folder, tmp_path):
     cases = ["ddp", "fsdp2", "zero1", "zero2", "zero3", "fsdp2+lora", "zero3+lora"]
     (tmp_path / "llama").symlink_to(folder / "llama")
     assert torchrun(tmp_path, "tensor_parallel", *cases) == 0

@@ -31,7 +31,7 @@ class Scorer:
         require_positive("reward_timeout", timeout)
         self.rewards, self._timeout, self._isolate = rewards, timeout, isolate
         self._workers = Workers(most=1)  # sync rewards may count on running one at a time
-        rule = ("their episodes are not trained on", RewardError, max_failure_ratio, _FAILURES_TO_STOP)
+        rule = ("their episodes are unscored", RewardError, max_failure_ratio, _FAILURES_TO_STOP)
         self._failures = {one.name: Failures(f"calls of reward {one.name!r}", *rule) for one in rewards}
         self._groups_seen = 0
         self._never_varied = {reward.name for reward in rewards}
