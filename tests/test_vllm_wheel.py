@@ -124,6 +124,11 @@ def test_environment_variables():
     assert len(named) > 5 and all(find("vllm.envs", name) for name in named)
 
 
+def test_the_words_for_a_lost_worker():
+    (words,) = re.findall('LOST_WORKER = "(.+)"', OURS[ROOT / "lightning_rollout/engines/vllm_backend.py"])
+    assert f'raise RuntimeError("{words}' in text("vllm.v1.executor.multiproc_executor")
+
+
 def test_routes():
     served = "\n".join(text(module) for module in sources() if module.startswith("vllm.entrypoints"))
     routes = set(re.findall(r'\.(?:get|post|api_route)\(\s*"(/[\w/]+)"', served))

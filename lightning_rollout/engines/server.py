@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning_rollout.engines.spec import PROGRESS
 
-_PULSE_SECONDS = 1.0
+_PULSE_SECONDS, _CHECK_SECONDS = 1.0, 30.0
 
 
 class Server:
@@ -35,10 +35,16 @@ class Server:
         while True:
             await asyncio.sleep(_PULSE_SECONDS)
             self._exit_if_dead()
-            if self._generating:
-                with contextlib.suppress(Exception):
-                    await self._backend.check()
-                    self._connection.send((None, None, PROGRESS))
+            if self._generating and await self._is_well():
+                self._connection.send((None, None, PROGRESS))
+
+    async def _is_well(self) -> bool:
+        try:
+            await asyncio.wait_for(self._backend.check(), _CHECK_SECONDS)
+        except Exception:
+            self._exit_if_dead()
+            return False
+        return True
 
     def _exit_if_dead(self) -> None:
         """A backend that has lost a process of its own cannot recover, and the trainer starts another."""
@@ -60,7 +66,7 @@ class Server:
                 result = await getattr(self._backend, method)(*args)
         except Exception as error:
             traceback.print_exc()
-            self._exit_if_dead()
+            await self._is_well()  # a dead engine must not pass for a bad call
             failure = f"{type(error).__name__}: {error}"
         self._generating -= method == "generate"
         self._connection.send((call_id, result, failure))

@@ -28,6 +28,8 @@ from lightning_rollout.records import Request
 from lightning_rollout.weights.export import Adapter
 from lightning_rollout.weights.vllm_adapter import ADAPTER_ID
 
+LOST_WORKER = "Executor failed"
+
 
 def _claim_cache_folder() -> Path:
     """The first folder that no running engine holds: compiled graphs are reused between runs, never at once."""
@@ -86,7 +88,7 @@ class VLLMBackend:
             defaults |= _adapter_arguments(spec.adapter, defaults | options)
         # The context picks the batch limits: the default one would run only 128 sequences at once on any GPU.
         arguments = AsyncEngineArgs(**defaults | options)
-        self._headless = None
+        self._headless, self._lost_worker = None, False
         if arguments.node_rank:  # only workers, which the first node's engine drives
             self._headless = MultiprocExecutor(arguments.create_engine_config(UsageContext.LLM_CLASS, headless=True))
             return
@@ -97,7 +99,7 @@ class VLLMBackend:
 
     @property
     def dead(self) -> bool:
-        return not self._headless and self._llm.errored
+        return not self._headless and (self._llm.errored or self._lost_worker)
 
     async def listen(self) -> list[str]:
         """An address for each worker, in the order of their devices."""
@@ -111,10 +113,15 @@ class VLLMBackend:
 
     async def check(self) -> None:
         """Through the workers, since the engine's own check would miss one that hangs."""
-        if not self._headless:
+        if self._headless:
+            if self._headless.is_failed:
+                raise EngineError("A worker on this node has died.")
+            return
+        try:
             await self._llm.collective_rpc("check_health")
-        elif self._headless.is_failed:
-            raise EngineError("A worker on this node has died.")
+        except Exception as error:
+            self._lost_worker |= LOST_WORKER in str(error)  # seconds before vLLM itself counts as dead
+            raise
 
     async def serves_adapter(self) -> bool:
         if self._adapter is None:
