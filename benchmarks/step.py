@@ -36,7 +36,7 @@ class Case(NamedTuple):
 CASES = {
     "short": Case(16),
     "long": Case(4, shots=4),
-    "tools": Case(8, tools=True, tokens=1024),
+    "tools": Case(4, tools=True, tokens=1024),
     "transformers": Case(16, engine="transformers"),
     "lora": Case(8, lora=True),
     "memory": Case(1, model="qwen2-wide", prompts=1, tokens=2048),  # TRL's leanest, and not its fastest
