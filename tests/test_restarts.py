@@ -39,7 +39,9 @@ def assert_same_run(run, unbroken):
 
 @pytest.fixture(scope="module")
 def impatient_engine():
-    with closing(TransformersEngine(health_timeout=2, max_restarts=1, buffer_bytes=5000)) as engine:
+    with closing(
+        TransformersEngine(health_timeout=3, max_restarts=1, max_batch_tokens=1 << 20, buffer_bytes=5000)
+    ) as engine:
         engine.start(tiny.make_model(), 512)
         yield engine
 
@@ -49,7 +51,7 @@ def impatient_engine():
 def test_it_is_restarted_with_current_weights_and_the_run_is_unchanged(impatient_engine, during, number, monkeypatch):
     unbroken = fit(impatient_engine, max_steps=3)
     sent = signal_at(monkeypatch, {CALLS[during]: number})
-    with pytest.warns(UserWarning, match="is gone" if number == signal.SIGKILL else "no sign of life for 2 s"):
+    with pytest.warns(UserWarning, match="is gone" if number == signal.SIGKILL else "no sign of life for 3 s"):
         assert_same_run(fit(impatient_engine, max_steps=3), unbroken)
     assert sent == [number]
 
@@ -69,19 +71,21 @@ def test_prompts_that_are_ahead_of_the_trainer_outlive_the_engine(impatient_engi
 
 def test_a_generation_that_takes_longer_than_the_limit_is_no_hang(impatient_engine):
     tiny.wake(impatient_engine, tiny.make_model())
-    impatient_engine.process.patience, pid = 1.75, impatient_engine.process.pid
+    pid = impatient_engine.process.pid
     # They end together, so no result arrives for seconds.
-    completions = tiny.generate(impatient_engine, [[2]] * 128, Sampling(500, top_p=0.9))
+    completions = tiny.generate(impatient_engine, [[2]] * 512, Sampling(500, top_p=0.9))
     assert {len(one.token_ids) for one in completions} == {500} and impatient_engine.process.pid == pid
 
 
-def test_vllm_is_restarted_when_only_its_core_is_killed(vllm_engine, monkeypatch):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
+def test_vllm_is_restarted_when_only_its_core_fails(vllm_engine, number, monkeypatch):
     def core(descendants):
         return next(one for one in descendants if "EngineCor" in one.name())
 
     unbroken = fit(vllm_engine, max_steps=3)
-    signal_at(monkeypatch, {CALLS["generation"]: signal.SIGKILL}, core)
-    with pytest.warns(UserWarning, match="started again"):
+    vllm_engine.process.patience = 10
+    signal_at(monkeypatch, {CALLS["generation"]: number}, core)
+    with pytest.warns(UserWarning, match="is gone" if number == signal.SIGKILL else "no sign of life"):
         assert_same_run(fit(vllm_engine, max_steps=3), unbroken)
 
 
