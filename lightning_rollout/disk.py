@@ -33,6 +33,18 @@ def replace_atomically(new: Path, target: Path) -> None:
         previous.rename(new)
 
 
+@contextmanager
+def writing_whole(file: Path) -> Iterator[Path]:
+    """Yields a hidden path beside the file, which takes its place if the block ends well."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f".{file.name}")
+    try:
+        yield partial
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def set_aside(file: Path) -> None:
     """Renames an earlier run's file to the first free `<name>-<n>`."""
     if file.exists():

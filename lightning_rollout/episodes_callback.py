@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
+from lightning_rollout.disk import writing_whole
 from lightning_rollout.records import ExperienceBatch, as_json
 from lightning_rollout.training.reporter import evaluation_stage
 
@@ -61,7 +62,5 @@ class SaveEpisodes(Callback):
         types["completion_ids"] = arrow.list_(arrow.int64())
         schema = arrow.schema(one.with_type(types.get(one.name, one.type)) for one in table.schema)
         file = self.dirpath / stage / f"{trainer.global_step:08}-{place:06}-{trainer.global_rank}.parquet"
-        file.parent.mkdir(parents=True, exist_ok=True)
-        partial = file.with_name(f".{file.name}")
-        parquet.write_table(table.cast(schema), partial)
-        partial.replace(file)
+        with writing_whole(file) as partial:
+            parquet.write_table(table.cast(schema), partial)

@@ -95,10 +95,10 @@ def _dispatch(command: Callable[[dict[str, Any], Path], None], config: DictConfi
     job = HydraConfig.get()
     if job.mode == RunMode.MULTIRUN and command is train:
         return _run_apart(job)
+    settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     from lightning_rollout.cli.run import calm_console
 
     calm_console()
-    settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     try:
         with naming_full_disk(output_dir := Path(job.runtime.output_dir)):
             command(settings, output_dir)

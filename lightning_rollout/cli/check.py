@@ -70,7 +70,8 @@ def _memory(
     own, engine = trainer_plan(trainer, data, generation), engine_plan(trainer, data, rollout, generation)
     yield from _table("Trainer", own)
     yield from _table(f"{generation.engine.name} engine", engine)
-    device, training, generating = trainer.strategy.root_device, sum(own.values()), sum(list(engine.values())[:2])
+    device, training = trainer.strategy.root_device, sum(own.values())
+    generating = engine["weights"] + engine["staging buffers"]
     if device.type == "cuda":
         room: Any = torch.cuda.get_device_properties(device).total_memory
         needed = max(training, generating + sum(own[part] for part in STAYS_WHILE_GENERATING[rollout.offload]))

@@ -79,9 +79,10 @@ def _find_header(lines: list[str], separators: str, prompt_key: str | None) -> t
 
 def _read_table(text: str, path: Path, prompt_key: str | None) -> Iterator[dict[str, str]]:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
-    opening = list(islice(io.StringIO(text, newline=""), _LINES_ABOVE_A_HEADER + 1))
+    stream = io.StringIO(text, newline="")
+    opening = list(islice(stream, _LINES_ABOVE_A_HEADER + 1))
     skipped, separator = _find_header(opening, "\t,;" if path.suffix.lower() == ".tsv" else ",;\t", prompt_key)
-    rest = chain(["\n"] * skipped, islice(io.StringIO(text, newline=""), skipped, None))  # with their line numbers
+    rest = chain(["\n"] * skipped, opening[skipped:], stream)  # with their line numbers
     reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
     lines = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:

@@ -11,6 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicLayer
 
+from lightning_rollout.policy.attention import use_attention
+
 GROUPED_ATTENTION = "rollout_grouped"
 _SPARE_TOKENS = 64
 
@@ -63,11 +65,8 @@ def _grouped(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_m
 
 
 def group_attention(model: Any) -> None:
-    config = model.config.get_text_config()
-    if config._attn_implementation == "sdpa" and model._supports_attention_backend:
-        model.set_attn_implementation(
-            GROUPED_ATTENTION if config is model.config else {"text_config": GROUPED_ATTENTION}
-        )
+    if model.config.get_text_config()._attn_implementation == "sdpa" and model._supports_attention_backend:
+        use_attention(model, GROUPED_ATTENTION)
 
 
 AttentionInterface.register(GROUPED_ATTENTION, _grouped)

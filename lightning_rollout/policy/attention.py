@@ -140,6 +140,11 @@ def _compiled_flex() -> Callable[..., Tensor]:
     return torch.compile(flex_attention, fullgraph=True)
 
 
+def use_attention(model: Any, name: str) -> None:
+    """For the text model. An image encoder keeps its own."""
+    model.set_attn_implementation(name if model.config.get_text_config() is model.config else {"text_config": name})
+
+
 def _tree_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     forest = kwargs.get("token_forest")
     if forest is None:  # an ordinary call, such as `generate`

@@ -9,7 +9,7 @@ from lightning_rollout.chat.images import Vision
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import routing
-from lightning_rollout.policy.attention import TREE_ATTENTION
+from lightning_rollout.policy.attention import TREE_ATTENTION, use_attention
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
 from lightning_rollout.policy.logprobs import (
     Inputs,
@@ -126,21 +126,16 @@ def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None =
         return None
     config = base.config.get_text_config()
     original = config._attn_implementation
-
-    def use(attention: str) -> None:
-        """An image encoder keeps its own."""
-        base.set_attn_implementation(attention if config is base.config else {"text_config": attention})
-
     layer_types = set(getattr(config, "layer_types", None) or ())
     if others := layer_types - {"full_attention", "sliding_attention"}:
         return f"it has {sorted(others)} layers"
     microbatch = _probe(model, device, vision)
     as_trees = tree_inputs(microbatch)
     forest = as_trees.arguments["token_forest"]
-    use("eager")  # the reference: SDPA leaves out soft caps
+    use_attention(base, "eager")  # the reference: SDPA leaves out soft caps
     expected = in_place_of_head(model, padded_inputs(microbatch), lambda _, hidden: hidden)
     try:
-        use(TREE_ATTENTION)
+        use_attention(base, TREE_ATTENTION)
         states = in_place_of_head(model, as_trees, lambda _, hidden: hidden)
     except Exception as error:  # whatever the model cannot take, padded rows remain right
         reason = f"{type(error).__name__}: {error}"
@@ -154,7 +149,7 @@ def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None =
             reason = "its output changed when prefixes were shared"
         else:
             return None
-    use(original)
+    use_attention(base, original)
     return reason
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jinja2 import StrictUndefined, Template
 
+from lightning_rollout.disk import writing_whole
 from lightning_rollout.report import charts
 from lightning_rollout.report.history import PHASES, History
 
@@ -36,13 +37,8 @@ def write_page(file: Path, history: History, title: str, status: str) -> None:
         frame=charts,
         stages={name: history.rollouts[stage] for stage, name in _STAGES.items() if stage in history.rollouts},
     )
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f".{file.name}")
-    try:
+    with writing_whole(file) as partial:
         partial.write_text(page, "utf-8", errors="replace")
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @cache

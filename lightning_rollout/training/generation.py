@@ -149,12 +149,13 @@ class Generation:
         seconds = 0.0 if choose else None
         while True:
             self.loop.help(must_meet, seconds)
-            stop_if_terminated(self.trainer)
-            seen = set(finished)
+            report = (set(finished), self.engines.stalled, is_terminated(self.trainer))
+            by_rank, stalled, terminated = zip(*ranks.gather(report), strict=True)
+            if any(terminated):  # before any failure, which the same signal may have caused
+                stop_if_terminated(self.trainer)
             with ranks.together():
                 for failure in failures:
                     raise failure
-            by_rank, stalled = zip(*ranks.gather((seen, self.engines.stalled)), strict=True)
             done, seconds = set[int]().union(*by_rank), tick if choose else None
             if any(stalled):
                 self.engines.revive()

@@ -88,7 +88,7 @@ class Reporter:
     def evaluated(self, trainer: Trainer, groups: list[Group]) -> None:
         stage, metrics = evaluation_stage(trainer), metrics_by_set(trainer, groups, self._pass_reward)
         self._validation = {f"{stage}/{name}": value for name, value in metrics.items()}
-        if not trainer.sanity_checking or trainer.num_sanity_val_batches == trainer.num_val_batches:
+        if not trainer.sanity_checking or _is_whole_sanity_check(trainer):
             self.report.history.add_metrics(trainer.global_step, self._validation)
         self.report.history.add_groups(stage, trainer.global_step, groups)
         if self._table_interval:
@@ -97,10 +97,14 @@ class Reporter:
     def log_evaluation(self, trainer: Trainer) -> None:
         _log(trainer, self._validation)
         # Lightning drops a sanity check's metrics. Over the whole set, they are the score before training.
-        if trainer.sanity_checking and trainer.num_sanity_val_batches == trainer.num_val_batches:
+        if _is_whole_sanity_check(trainer):
             self.initial_validation = self._validation
             for logger in trainer.loggers:
                 logger.log_metrics(self._validation, step=trainer.global_step)
+
+
+def _is_whole_sanity_check(trainer: Trainer) -> bool:
+    return trainer.sanity_checking and trainer.num_sanity_val_batches == trainer.num_val_batches
 
 
 def _log(trainer: Trainer, metrics: dict[str, float]) -> None:
