@@ -23,6 +23,7 @@ from lightning_rollout.preflight import (
     check_training,
     checked_data,
     fit_lengths,
+    sequences_at_once,
 )
 from lightning_rollout.records import Sampling
 from lightning_rollout.rewards.functions import RewardFuncs, RewardWeights, make_rewards
@@ -161,15 +162,19 @@ class RolloutCallback(Callback):
             replace(sampling, stop_ids=policy.codec.stop_ids) for sampling in (self.sampling, self.val_sampling)
         )
         seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
+        overlaps = isinstance(self.engine, Fleet)
+        window = Window(self.max_staleness, self.prompts_ahead, overlaps) if self.max_staleness else None
+        sequences = sequences_at_once(
+            trainer, data, self.engine, window, self.num_generations, self.val_num_generations
+        )
         parts = (policy, self.engine, self._player, self._scorer)
-        generation = Generation(trainer, *parts, max_model_len, self.offload, self.replay_routing)
-        self._trainer, self.generation, maker = trainer, generation, ExperienceMaker(trainer, policy, self.sampling)
+        generation = Generation(trainer, *parts, max_model_len, self.offload, self.replay_routing, sequences)
+        maker = ExperienceMaker(trainer, policy, self.sampling, data.max_tokens_per_microbatch)
+        self._trainer, self.generation = trainer, generation
         self._users_handler = signal.getsignal(signal.SIGTERM)  # before Lightning installs its own
         self._serving = (
             Serving(trainer, data.endpoint, generation, self.sampling) if data.endpoint and stage == "fit" else None
         )
-        overlaps = isinstance(self.engine, Fleet)
-        window = Window(self.max_staleness, self.prompts_ahead, overlaps) if self.max_staleness else None
         self._rollouts = data.rollouts = Rollouts(self._awake, maker, seed, self._serving, window)
 
     @contextmanager

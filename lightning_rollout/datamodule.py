@@ -28,6 +28,7 @@ class RolloutDataModule(LightningDataModule):
             None if a workflow needs only the row.
         prompts_per_step: Prompts in each `training_step`, over all ranks.
         max_tokens_per_microbatch: Bounds the memory of a forward and backward pass, and never changes the gradient.
+            By default it is what fits the GPU, or 4096 on a CPU.
         test: For `Trainer.test` and `predict`. By default they use `val`.
         answer_key: A column that the rewards also receive as `answer`.
         chat: Sends text prompts as a user's message, through the chat template.
@@ -46,7 +47,7 @@ class RolloutDataModule(LightningDataModule):
         val: Sets | float | None = None,
         prompt_key: str | None = "prompt",
         prompts_per_step: int = 8,
-        max_tokens_per_microbatch: int = 4096,
+        max_tokens_per_microbatch: int | None = None,
         *,
         test: Sets | None = None,
         answer_key: str | None = None,
@@ -61,7 +62,8 @@ class RolloutDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         require_count("prompts_per_step", prompts_per_step)
-        require_count("max_tokens_per_microbatch", max_tokens_per_microbatch)
+        if max_tokens_per_microbatch is not None:
+            require_count("max_tokens_per_microbatch", max_tokens_per_microbatch)
         if max_prompt_length is not None:
             require_count("max_prompt_length", max_prompt_length)
         self.prompts_per_step, self.shuffle = prompts_per_step, shuffle
@@ -113,12 +115,12 @@ class RolloutDataModule(LightningDataModule):
     @override
     def train_dataloader(self) -> TrainingLoader:
         trainer, rollouts = self._link()
-        sizes = (self.prompts_per_step, self.max_tokens_per_microbatch)
+        size = self.prompts_per_step
         if self.endpoint:
-            return FeedbackLoader(trainer, rollouts, self.endpoint.steps_per_epoch * self.prompts_per_step, *sizes)
+            return FeedbackLoader(trainer, rollouts, self.endpoint.steps_per_epoch * size, size)
         weights = [table.weight for table in self.tables["train"].values()]
         order = PromptOrder(self.prompts["train"], weights, self.shuffle)
-        return PromptLoader(trainer, rollouts, len(order), *sizes, order)
+        return PromptLoader(trainer, rollouts, len(order), size, order)
 
     @override
     def val_dataloader(self) -> EvaluationLoader:

@@ -7,10 +7,14 @@ from lightning.pytorch import Trainer
 from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.engines import Engine
 from lightning_rollout.engines.fleet import Fleet
+from lightning_rollout.engines.sizing import MOST_SEQUENCES
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.rewards.scorer import Scorer
 from lightning_rollout.training.policy_setup import Policy
+from lightning_rollout.training.window import Window
 from lightning_rollout.workflows.player import Player
+
+_ENOUGH_TO_VALIDATE = 256  # sequences at once: more would take memory at every wake, for the few that validate
 
 
 def check_sampling(num_generations: int, temperature: float, val_num_generations: int, val_temperature: float) -> None:
@@ -76,3 +80,24 @@ def fit_lengths(
     if player.workflow or data.endpoint:
         return player.choose_context(context, longest, completion)
     return longest + completion
+
+
+def sequences_at_once(
+    trainer: Trainer,
+    data: RolloutDataModule,
+    engine: Engine | Fleet,
+    window: Window | None,
+    num_generations: int,
+    val_num_generations: int,
+) -> int:
+    """For each engine, once the prompts have been tokenised."""
+    engines = trainer.world_size // engine.team_size if isinstance(engine, Engine) else engine.size
+    held_out = sum(len(prompts) for stage, sets in data.prompts.items() if stage != "train" for prompts in sets)
+    evaluation = math.ceil(held_out / engines) * val_num_generations
+    if trainer.state.fn != "fit":
+        return evaluation
+    if data.endpoint:
+        return min(MOST_SEQUENCES, data.endpoint.max_requests)
+    prompts = data.prompts_per_step * trainer.accumulate_grad_batches
+    prompts += window.ahead(prompts) if window else 0
+    return max(math.ceil(prompts / engines) * num_generations, min(evaluation, _ENOUGH_TO_VALIDATE))

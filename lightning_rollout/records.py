@@ -183,10 +183,20 @@ class MicroBatch:
     logprobs: Tensor | None = None  # [m]
     entropy: Tensor | None = None  # [m], with its gradient
     metrics: dict[str, Tensor] = field(default_factory=dict)  # [m] each, to be logged as means over tokens
+    padded_shape: tuple[int, int] | None = None  # `measure_paths`, from before a move to a GPU would make it a sync
+
+    def measure_paths(self) -> tuple[int, int]:
+        """How many paths lead through the trees, and the tokens in the longest."""
+        ends = self.subtree_ends
+        is_leaf = ends == torch.arange(1, len(ends) + 1, device=ends.device)
+        return int(is_leaf.sum()), int(self.position_ids.max()) + 1
 
     def to(self, device: torch.device | str) -> "MicroBatch":
-        moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
-        return replace(self, **moved, metrics={})
+        to_gpu = torch.device(device).type == "cuda"
+        tensors = {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
+        moved: dict[str, Any] = {name: value.to(device, non_blocking=to_gpu) for name, value in tensors.items()}
+        shape = self.padded_shape or (self.measure_paths() if to_gpu else None)
+        return replace(self, **moved, metrics={}, padded_shape=shape)
 
 
 class ExperienceBatch:

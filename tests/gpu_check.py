@@ -15,54 +15,56 @@ from importlib.util import find_spec
 import torch
 
 from lightning_rollout import TransformersEngine, VLLMEngine
-from tests.gpu import engines, training, transport
+from tests.gpu import ON_THE_STUB, engines, example, gradients, sharding, training, transport
 
 TORCH_CASES = ["ddp", "fsdp2", "fsdp", "fsdp2+resumed", "fsdp+resumed", "fsdp2+offload", "fsdp+offload"]
+TORCH_CASES += ["fsdp2+bf16", "fsdp+bf16", "fsdp2+lora", "fsdp+lora", "fsdp2+ppo"]
 ZERO_CASES = ["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "zero3+resumed", "zero3+offload"]
+ZERO_CASES += ["zero2+bf16", "zero3+bf16"]
 # Each with what it needs.
 CHECKS = {
     "transfer": (transport.check_transfer, ()),
     **{
-        f"gradients-{kind}": (partial(training.check_gradients, kind=kind), ())
+        f"gradients-{kind}": (partial(gradients.check_gradients, kind=kind), ())
         for kind in ("llama", "qwen3_moe", "gemma2", "gpt2")
     },
-    "gradients-compiled": (partial(training.check_gradients, kind="qwen3", compiled=True), ()),
+    "gradients-compiled": (partial(gradients.check_gradients, kind="qwen3", compiled=True), ()),
+    "many-models": (gradients.check_many_models, ("a GPU",)),
+    "hub-kernels": (gradients.check_hub_kernels, ("a GPU", "kernels")),
     "sleep-transformers": (partial(engines.check_sleep_and_sync, make_engine=TransformersEngine), ()),
     "learning-transformers": (partial(training.check_learning, make_engine=TransformersEngine), ()),
     "offload": (training.check_offload, ("a GPU",)),
-    "fsdp": (partial(training.check_strategies, cases=TORCH_CASES), ()),
-    "fsdp-bf16": (partial(training.check_strategies, cases=["fsdp2+bf16", "fsdp+bf16"]), ()),
-    "fsdp-lora": (partial(training.check_strategies, cases=["fsdp2+lora", "fsdp+lora"]), ()),
-    "ppo": (partial(training.check_strategies, cases=["fsdp2+ppo"]), ()),
-    "zero": (partial(training.check_strategies, cases=ZERO_CASES), ("deepspeed",)),
-    "zero-bf16": (partial(training.check_strategies, cases=["zero2+bf16", "zero3+bf16"]), ("deepspeed",)),
+    "fsdp": (partial(sharding.check_strategies, cases=TORCH_CASES), ()),
+    "zero": (partial(sharding.check_strategies, cases=ZERO_CASES), ("deepspeed",)),
     "sleep-vllm": (partial(engines.check_sleep_and_sync, make_engine=VLLMEngine), ("vllm",)),
     "learning-vllm": (partial(training.check_learning, make_engine=VLLMEngine), ("vllm",)),
-    "adapter": (engines.check_adapter, ("vllm",)),
-    "fp8": (engines.check_fp8, ("vllm", "a GPU")),
-    "routing": (engines.check_routing, ("vllm", "a GPU")),
-    "tensor-parallel": (partial(training.check_strategies, cases=["fsdp2"], engine="vllm"), ("vllm", "two GPUs")),
+    "example": (example.check_example, ("vllm",)),
+    "adapter": (example.check_adapter, ("vllm",)),
+    "routing": (example.check_routing, ("vllm", "a GPU")),
+    "tensor-parallel": (example.check_tensor_parallel, ("vllm", "two GPUs")),
+    "fp8": (engines.check_fp8, ("vllm", "a real GPU")),
 }
 
 
 def main(names):
     if unknown := set(names) - CHECKS.keys():
         sys.exit(f"There is no check {sorted(unknown)}. There are {list(CHECKS)}.")
-    # The allocator setting that most often breaks CUDA IPC and sleep.
+    # As in every run. It is the allocator setting that most often breaks CUDA IPC and sleep.
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     gpus = torch.cuda.device_count()
     device = torch.device("cuda:0" if gpus else "cpu")
-    present = {"a GPU": gpus, "two GPUs": gpus > 1, "vllm": find_spec("vllm"), "deepspeed": find_spec("deepspeed")}
-    print(f"{torch.cuda.get_device_name() if gpus else 'NO GPU: running on the CPU'}, torch {torch.__version__}")
+    present = {"a GPU": gpus, "a real GPU": gpus and not ON_THE_STUB, "two GPUs": gpus > 1}
+    present |= {package: find_spec(package) for package in ("vllm", "deepspeed", "kernels")}
+    where = "THE STUB GPU" if ON_THE_STUB else torch.cuda.get_device_name() if gpus else "NO GPU: running on the CPU"
+    print(f"{where}, torch {torch.__version__}")
     held = []
     for name in names or CHECKS:
         check, needs = CHECKS[name]
         if missing := [need for need in needs if not present[need]]:
             print(f"skip  {name}: needs {' and '.join(missing)}", flush=True)
             continue
-        torch.compiler.reset()
         began = time.perf_counter()
         try:
             outcome = f"ok    {name}: {check(device)}"

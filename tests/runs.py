@@ -17,7 +17,7 @@ class Recorder(L.Callback):
     def on_before_optimizer_step(self, trainer, module, optimizer):
         skipped = all(parameter.grad is None for parameter in module.parameters())
         if not (skipped or shards_weights(trainer) or uses_deepspeed(trainer)):
-            self.gradients.append(tiny.flat_gradient(module.model).clone())
+            self.gradients.append(tiny.flat_gradient(module.model).cpu())  # off a GPU, whose memory is measured
 
     def on_train_batch_end(self, trainer, *_):
         self.metrics.append({name: float(value) for name, value in trainer.callback_metrics.items()})

@@ -149,6 +149,7 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
             "ppo_resumed": rlhf | {"ckpt_path": Path(f"{name}+ppo", "step=5.ckpt")},
             "dapo": {"module": {"algorithm": "dapo"}, "rollout": {"reward_funcs": rarely}},
             "": {},
+            "reseeded": {"rollout": {"seed": 1}},
             "lora": {"module": {"peft_config": lora()}},
             "bf16": {"precision": "bf16-mixed", "max_steps": 1},
             "offload": {"rollout": {"offload": "all"}},

@@ -5,16 +5,11 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 
-from lightning_rollout import token_logprobs
 from lightning_rollout.cli.check import check
-from lightning_rollout.cli.memory_plan import activation_bytes, engine_plan, trainer_plan
-from lightning_rollout.data.packing import pack
+from lightning_rollout.cli.memory_plan import engine_plan, trainer_plan
 from lightning_rollout.engines.process import EngineProcess
 from lightning_rollout.errors import InputError, RewardError
-from lightning_rollout.policy import prepare
-from lightning_rollout.records import Sampling
 from lightning_rollout.train import assemble
 from tests import tiny
 from tests.configs import settings_of
@@ -63,7 +58,7 @@ def test_the_plan_follows_the_algorithm_the_adapter_and_the_sharding(checked):
     def plan(*overrides):
         output, (trainer, _, data, rollout) = checked("data.chat=false", "trainer.precision=32-true", *overrides)
         assert re.search(r"peak without the KV cache is [\d.]+ GiB", output)
-        return trainer_plan(trainer, data, rollout.generation), engine_plan(trainer, data, rollout, rollout.generation)
+        return trainer_plan(trainer, data, rollout.generation), engine_plan(trainer, rollout.generation)
 
     size, (own, engine) = 4 * tiny.make_model().num_parameters(), plan()
     assert (own["weights"], own["optimizer"], own["reference"], engine["weights"]) == (size, 2 * size, 0, size)
@@ -78,19 +73,3 @@ def test_the_plan_follows_the_algorithm_the_adapter_and_the_sharding(checked):
 def test_tools_are_in_the_first_prompt_and_a_run_that_cannot_fit_is_told_so(checked):
     output, _ = checked("rollout.tools=[tests.agents:add]", f"data.max_tokens_per_microbatch={10**10}")
     assert "<unk>" in output.partition("Tokens in a prompt")[0] and "will not fit" in output
-
-
-@pytest.mark.parametrize("width", [2, 4])
-def test_the_estimate_of_activations_is_near_what_a_pass_keeps(width):
-    model, kept = tiny.make_model(hidden_size=512, intermediate_size=2048, head_dim=128, num_attention_heads=4), {}
-    prepare.enable_trees(model, tiny.CPU)
-    (microbatch,) = pack(tiny.make_samples(), Sampling(1), 1.0, 4096)
-
-    def keep(tensor):
-        if len(microbatch.input_ids) in tensor.shape:
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda one: one), torch.autocast("cpu", enabled=width == 2):
-        token_logprobs(model, microbatch)
-    assert sum(kept.values()) / len(microbatch.input_ids) == pytest.approx(activation_bytes(model, width), rel=0.3)

@@ -16,7 +16,6 @@ import torch
 from lightning_rollout import TransformersEngine, VLLMEngine
 from lightning_rollout.engines import make_engine
 from lightning_rollout.engines.process import engine_environment
-from lightning_rollout.engines.vllm_engine import memory_share
 from lightning_rollout.errors import EngineError, InputError
 from lightning_rollout.records import Request, Sampling
 from tests import tiny
@@ -190,13 +189,6 @@ def test_a_wake_that_does_not_fit_gives_the_figures_and_the_setting(vllm_engine,
         EngineError, match=r"needs [\d.]+ GiB to wake, and [\d.]+ GiB were free.*gpu_memory_utilization"
     ):
         vllm_engine.wake_weights()
-
-
-def test_the_memory_share_leaves_room_for_optimizer_state():
-    fresh = memory_share(free=70 * GIB, total=80 * GIB, reserved=20 * GIB)
-    assert fresh == memory_share(free=50 * GIB, total=80 * GIB, reserved=0) == 45 / 80
-    with pytest.raises(EngineError, match="no room"):
-        memory_share(free=20 * GIB, total=80 * GIB, reserved=20 * GIB)
 
 
 def test_auto_is_transformers_only_where_vllm_is_absent(monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from lightning_rollout.engines import remote_server, vllm_engine
+from lightning_rollout.engines.sizing import Workload, sized_arguments
 from lightning_rollout.engines.spec import sampling_arguments
 from lightning_rollout.records import Request, Sampling
 from tests.vllm_wheel import ROOT, find, members, parameters, sources, text, wheel
@@ -114,7 +115,8 @@ def test_engine_arguments():
         for one in ast.walk(backend)
         if isinstance(one, ast.Dict) and re.search("'(model|enable_lora)'", ast.unparse(one))
     ]
-    passed = {key.value for table in tables for key in table.keys} | {"enable_sleep_mode", "gpu_memory_utilization"}
+    passed = {key.value for table in tables for key in table.keys} | {"gpu_memory_utilization"}
+    passed |= vllm_engine.GPU_DEFAULTS.keys() | sized_arguments(Workload(8, 64, 0, 1, 64), 1 << 34, {}).keys()
     passed |= vllm_engine.CPU_DEFAULTS.keys() | vllm_engine._FIXED_ARGUMENTS.keys()
     assert len(tables) == 2 and passed <= members_of("engine.arg_utils:AsyncEngineArgs").keys()
 

@@ -4,7 +4,7 @@ val: null
 prompt_key: prompt
 answer_key: null
 prompts_per_step: 8
-max_tokens_per_microbatch: 4096
+max_tokens_per_microbatch: null
 chat: null
 system_prompt: null
 chat_template_kwargs: null

@@ -16,7 +16,6 @@ data:
   answer_key: solution
   system_prompt: Solve the problem step by step, and put the final answer in \boxed{}.
   prompts_per_step: 64
-  max_tokens_per_microbatch: 16384
 rollout:
   num_generations: 16
   max_completion_length: 4096

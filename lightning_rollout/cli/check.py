@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_rollout.callback import RolloutCallback
-from lightning_rollout.cli.memory_plan import STAYS_WHILE_GENERATING, Plan, engine_plan, trainer_plan
+from lightning_rollout.cli.memory_plan import STAYS_WHILE_GENERATING, engine_plan, trainer_plan
 from lightning_rollout.cli.trial import try_rewards
 from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.engines import Engine
@@ -19,6 +19,7 @@ from lightning_rollout.memory import gibibytes
 from lightning_rollout.records import Prompt
 from lightning_rollout.training.generation import Generation
 from lightning_rollout.training.lazy_model import LazyModelModule
+from lightning_rollout.training.memory_plan import Plan
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}  # a terminal obeys them
 
@@ -67,7 +68,7 @@ def _lengths(name: str, prompts: list[Prompt]) -> str:
 def _memory(
     trainer: Trainer, data: RolloutDataModule, rollout: RolloutCallback, generation: Generation
 ) -> Iterator[str]:
-    own, engine = trainer_plan(trainer, data, generation), engine_plan(trainer, data, rollout, generation)
+    own, engine = trainer_plan(trainer, data, generation), engine_plan(trainer, generation)
     yield from _table("Trainer", own)
     yield from _table(f"{generation.engine.name} engine", engine)
     device, training = trainer.strategy.root_device, sum(own.values())

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from lightning_rollout.engines.process import EngineProcess, engine_environment
+from lightning_rollout.engines.sizing import MOST_SEQUENCES, Workload, kv_token_bytes
 from lightning_rollout.engines.spec import ModelSpec, Watch
 from lightning_rollout.errors import EngineError, EngineLostError, InputError, require_count, require_positive
 from lightning_rollout.memory import free_bytes, gibibytes
@@ -38,8 +39,8 @@ class Engine(ABC):
     and makes every call but `generate`. The first one owns the engine's process.
 
     Args:
-        sleep_level: 2 drops the weights and the KV cache. 1 keeps the weights in host memory.
-            By default it is 1 while the engine serves a LoRA adapter, whose base is then sent only once.
+        sleep_level: 2, the default, drops the weights and the KV cache. 1 keeps the weights in host memory, and is
+            the default for a LoRA adapter on a CPU.
         dtype: "bfloat16", "float16" or "float32". By default the Trainer's precision decides.
         buffer_bytes: The size of each of the two staging buffers.
         max_restarts: How often the callback starts it again, with no whole rollout between the failures.
@@ -73,7 +74,9 @@ class Engine(ABC):
         self._fixed_model_len: int | None = None
         self._process: EngineProcess | None = None
         self._sender: WeightSender | None = None
-        self._freed_bytes = self._free_before_wake = 0
+        self.bytes_to_wake = 0  # what its last sleep freed
+        self.sizes = ""  # in words, those that it chose when it started
+        self._free_before_wake = 0
         self._reset()
 
     def _reset(self) -> None:
@@ -84,7 +87,9 @@ class Engine(ABC):
         self._team = Ranks()
 
     @abstractmethod
-    def backend_options(self, device: torch.device, free_bytes: int, reserved_bytes: int) -> dict[str, Any]:
+    def backend_options(
+        self, device: torch.device, free_bytes: int, reserved_bytes: int, workload: Workload | None = None
+    ) -> dict[str, Any]:
         """The backend's arguments, given that `reserved_bytes` of the memory now free must stay free."""
 
     def environment(self, devices: Sequence[torch.device]) -> dict[str, str]:
@@ -125,8 +130,12 @@ class Engine(ABC):
         device: torch.device | None = None,
         record_routing: bool = False,
         processor: Any = None,
+        max_sequences: int = MOST_SEQUENCES,
     ) -> None:
-        """Starts on `device`, or where `model` is. `dtype` applies unless the constructor was given one."""
+        """Starts on `device`, or where `model` is. `dtype` applies unless the constructor was given one.
+
+        On a GPU, it takes no more memory than `max_sequences` requests at once can use.
+        """
         if self.started:
             raise EngineError("The engine is already running.")
         self._device, self._team = device or next(model.parameters()).device, Ranks.in_teams(self.team_size)
@@ -139,7 +148,14 @@ class Engine(ABC):
         hosts, devices, free, reserved = zip(*self._team.gather(member), strict=True)
         if len(set(hosts)) > 1:
             raise InputError(f"`tensor_parallel_size` {self.team_size} must divide the number of ranks on a machine.")
-        options = self.backend_options(self._device, min(free), max(reserved))
+        self._workload = Workload(
+            sequences=max_sequences,
+            max_model_len=max_model_len,
+            weight_bytes=export.size(dtype) / self.team_size,
+            token_bytes=kv_token_bytes(self._spec.config, dtype, self.team_size),
+            vocabulary=self._spec.config.get_text_config().vocab_size,
+        )
+        options = self.backend_options(self._device, min(free), max(reserved), self._workload)
         with self._closing_on_error():
             if self._team.rank == 0:
                 self._process = EngineProcess(self.environment(devices), log_path, self.start_timeout)
@@ -154,8 +170,17 @@ class Engine(ABC):
         """As it was last started. It has no weights afterwards."""
         self.close()
         spec = self._spec
-        options = {"device": self._device, "record_routing": spec.record_routing, "processor": spec.processor}
-        self.start(model, spec.max_model_len, spec.dtype, reserved_bytes, self._log_path, **options)
+        self.start(
+            model,
+            spec.max_model_len,
+            spec.dtype,
+            reserved_bytes,
+            self._log_path,
+            device=self._device,
+            record_routing=spec.record_routing,
+            processor=spec.processor,
+            max_sequences=self._workload.sequences,
+        )
 
     def load_weights(self, model: nn.Module, version: int) -> None:
         """Writes the weights, and forgets the prefixes that were cached under the old ones."""
@@ -204,9 +229,12 @@ class Engine(ABC):
         if self._asleep:
             self.wake_kv_cache()  # vLLM cannot fall asleep when half awake
         self._wait_until_idle()
-        before, level = free_bytes(self._device), self.sleep_level or (1 if self.serves_adapter else 2)
+        # On a GPU the trainer's own copy of a base is nearer than one in host memory.
+        level = self.sleep_level or (1 if self.serves_adapter and self._device.type == "cpu" else 2)
+        before = free_bytes(self._device)
+        self._team.gather(None)  # or the first rank could put the engine to sleep before a later one has measured
         self._call("sleep", level)
-        self._freed_bytes = max(0, free_bytes(self._device) - before)
+        self.bytes_to_wake = max(0, free_bytes(self._device) - before)
         self._asleep = {"weights", "kv_cache"}
         if level == 2:
             self.version = self._base_of = None
@@ -267,7 +295,7 @@ class Engine(ABC):
             if "out of memory" not in str(error).lower():
                 raise
             raise EngineError(
-                f"The engine needs {gibibytes(self._freed_bytes)} to wake, and {gibibytes(self._free_before_wake)} "
+                f"The engine needs {gibibytes(self.bytes_to_wake)} to wake, and {gibibytes(self._free_before_wake)} "
                 f"were free on {self._device}. {self.memory_setting} The callback's `offload` also makes room."
             ) from error
         self._asleep.remove(part)

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from itertools import count
@@ -18,6 +17,7 @@ from typing import Any
 
 import torch
 
+from lightning_rollout.engines.log import EngineLog
 from lightning_rollout.engines.spec import PROGRESS, Result, Watch
 from lightning_rollout.errors import EngineError, EngineLostError
 from lightning_rollout.records import Request
@@ -28,7 +28,6 @@ _TRAINER_ONLY = (
     *("ROLE_", "MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI_", "PMIX_"),
     *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
 )
-_LOG_TAIL_LINES = 30
 _WATCH_INTERVAL = 0.25
 
 Call = tuple[int, str, tuple[Any, ...]]
@@ -49,12 +48,11 @@ class EngineProcess:
     def __init__(self, environment: dict[str, str], log_path: Path | None, patience: float | None = None) -> None:
         self.patience, self._silence, self._fate = patience, 0.0, "The engine's process is gone."
         scratch = tempfile.mkdtemp(prefix="rollout-")
-        self._log_path = log_path or Path(scratch, "engine.log")
-        self._log_path.parent.mkdir(parents=True, exist_ok=True)
+        log_path = log_path or Path(scratch, "engine.log")
+        log_path.parent.mkdir(parents=True, exist_ok=True)
         self._socket, theirs = socket.socketpair()
-        with theirs, self._log_path.open("ab") as log:
-            self._log = self._log_path.open(errors="replace")  # stays readable after the scratch folder is gone
-            self._log.seek(0, os.SEEK_END)
+        with theirs, log_path.open("ab") as log:
+            self._log = EngineLog(log_path)
             supervisor = Path(__file__).with_name("supervisor.py")
             self._supervisor = subprocess.Popen(
                 [sys.executable, "-P", supervisor, str(os.getpid()), str(theirs.fileno()), scratch],
@@ -70,7 +68,6 @@ class EngineProcess:
         self._pending: dict[int, Future[Any]] = {}
         self._watchers: dict[int, Watch] = {}
         self._outbox: list[Call] = []
-        self._log_tail: deque[str] = deque(maxlen=_LOG_TAIL_LINES)
         self._death: EngineError | None = None
         self._state_lock, self._send_lock = threading.Lock(), threading.Lock()
         self._reader = threading.Thread(target=self._read_replies, name="engine-replies", daemon=True)
@@ -176,6 +173,5 @@ class EngineProcess:
                 self._supervisor.terminate()
 
     def _with_log(self, error: EngineError) -> EngineError:
-        self._log_tail.extend(self._log)
-        error.add_note(f"End of {self._log_path}:\n{''.join(self._log_tail)}")
+        error.add_note(self._log.explanation())
         return error

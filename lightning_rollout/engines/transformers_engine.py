@@ -6,6 +6,7 @@ import torch
 from typing_extensions import override
 
 from lightning_rollout.engines.base import Engine
+from lightning_rollout.engines.sizing import Workload
 from lightning_rollout.errors import require_count
 
 
@@ -26,7 +27,9 @@ class TransformersEngine(Engine):
         self.max_batch_tokens = max_batch_tokens
 
     @override
-    def backend_options(self, device: torch.device, free_bytes: int, reserved_bytes: int) -> dict[str, Any]:
+    def backend_options(
+        self, device: torch.device, free_bytes: int, reserved_bytes: int, workload: Workload | None = None
+    ) -> dict[str, Any]:
         # On a CPU, pages that go back to the system would only have to be faulted in again.
         gives_back = device.type == "cuda" or self.sleep_level is not None
         return {"max_batch_tokens": self.max_batch_tokens, "gives_back": gives_back}

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from lightning_rollout.policy.compiling import compiled
 from lightning_rollout.policy.head import compute_dtype
 
 TREE_ATTENTION = "rollout_tree"
@@ -66,8 +67,10 @@ class TokenForest:
         block_mask = self._plan(self._block_mask, window)
         padding = (0, 0, 0, block_mask.seq_lengths[0] - length)
         padded = [pad(states.to(dtype), padding).contiguous() for states in (query, key, value)]
+        # Without `fullgraph`, a failed compilation would fall back in silence to a tokens x tokens score matrix.
+        attend = compiled(flex_attention, fullgraph=True)
         with torch.autocast(query.device.type, enabled=False):
-            output = _compiled_flex()(*padded, _capped_scores(softcap), block_mask, scale, enable_gqa=True)
+            output = attend(*padded, _capped_scores(softcap), block_mask, scale, enable_gqa=True)
         return output[:, :, :length].transpose(1, 2).contiguous()
 
     def _plan(self, build: Callable[[int], Any], window: int) -> Any:
@@ -104,7 +107,7 @@ class TokenForest:
             *_listed(some & ~full),
             *_listed(full),
             BLOCK_SIZE=BLOCK,
-            mask_mod=_visibility(positions, ends, torch.tensor(window, device=device)),
+            mask_mod=_visibility(positions, ends, ends.new_full((), window)),
         )
 
 
@@ -132,12 +135,6 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 @cache
 def _capped_scores(softcap: float | None) -> Callable[..., Tensor] | None:
     return (lambda score, batch, head, query, key: (score / softcap).tanh() * softcap) if softcap else None
-
-
-@cache
-def _compiled_flex() -> Callable[..., Tensor]:
-    # Without `fullgraph`, a failed compilation would fall back in silence to a tokens x tokens score matrix.
-    return torch.compile(flex_attention, fullgraph=True)
 
 
 def use_attention(model: Any, name: str) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from lightning_rollout.policy.fusion import fused
+from lightning_rollout.policy.compiling import compiled
 from lightning_rollout.policy.truncation import truncate_logits
 from lightning_rollout.records import Sampling
 
@@ -46,9 +46,9 @@ def head_logprobs(
     dtype = compute_dtype(head.weight)
     with torch.autocast(hidden.device.type, enabled=False):
         training = torch.is_grad_enabled()
-        mode = (training, training and getattr(head, "fused", False))
+        fuse = getattr(head, "fused", False) and (training or hidden.is_cuda)
         logprobs, entropy = _BoundedHead.apply(
-            hidden.to(dtype), head.weight, head.bias, targets[:, None], *mode, transform, sampling
+            hidden.to(dtype), head.weight, head.bias, targets[:, None], training, fuse, transform, sampling
         )
     return logprobs, entropy
 
@@ -119,7 +119,7 @@ class _BoundedHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         chosen, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        score, slabs = fused(_score) if fuse else _score, _slabs(hidden, weight)
+        score, slabs = compiled(_score) if fuse else _score, _slabs(hidden, weight)
         for slab in slabs:
             raw, keep = linear(hidden[slab], weight, bias), training and slab is slabs[-1]
             for rows in _blocks(raw):
@@ -136,7 +136,7 @@ class _BoundedHead(torch.autograd.Function):
         hidden, weight, bias, targets = ctx.saved_tensors
         of_logprobs, of_entropy = torch.zeros_like(gradients[1]) if gradients[0] is None else gradients[0], gradients[1]
         hidden_grad, weight_grad, bias_grad = torch.empty_like(hidden), None, None
-        differentiate = fused(_differentiate) if ctx.fuse else _differentiate
+        differentiate = compiled(_differentiate) if ctx.fuse else _differentiate
         grad, ctx.kept = ctx.kept if of_entropy is None else None, None
         for slab in reversed(_slabs(hidden, weight)):
             scale = -of_logprobs[slab, None]  # of each row, and applied on the narrow side of the products

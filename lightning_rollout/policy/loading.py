@@ -19,6 +19,8 @@ from transformers import (
 )
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.policy.hub_kernels import WITHOUT_HUB_KERNELS, refuse_hub_kernels, remove_hub_kernels
+from lightning_rollout.policy.layers import enable_checkpointing
 from lightning_rollout.policy.split_loading import keeping_one_share, widen
 from lightning_rollout.weights.export import unwrap
 
@@ -37,6 +39,7 @@ class ModelSource:
 
     def check(self) -> None:
         """Finds a wrong name without reading any weights."""
+        refuse_hub_kernels(self.options)
         self._config()
 
     def reads_images(self) -> bool:
@@ -51,7 +54,7 @@ class ModelSource:
         split &= leaves_base_alone(self.peft_config)
         model = self._read(split, torch.float32 if self.peft_config is None else frozen_dtype)
         if self.gradient_checkpointing:
-            unwrap(model).gradient_checkpointing_enable({"use_reentrant": False})
+            enable_checkpointing(unwrap(model))
         if self.peft_config is not None:
             from peft import get_peft_model
 
@@ -84,6 +87,7 @@ class ModelSource:
 
     def _read(self, split: bool, dtype: torch.dtype) -> Any:
         if not isinstance(self.model, str):
+            remove_hub_kernels(self.model)
             return self.model
         with self._naming_the_model(), keeping_one_share() if split else nullcontext():
             loader = AutoModelForImageTextToText if self.reads_images() else AutoModelForCausalLM
@@ -91,7 +95,7 @@ class ModelSource:
                 with torch.device("meta"):
                     trusted = self.options.get("trust_remote_code")
                     return loader.from_config(self._config(), dtype=dtype, trust_remote_code=trusted)
-            return loader.from_pretrained(self.model, **{"dtype": dtype} | self.options)
+            return loader.from_pretrained(self.model, **{"dtype": dtype} | self.options | WITHOUT_HUB_KERNELS)
 
     def _config(self) -> Any:
         if not isinstance(self.model, str):

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy.attention import TREE_ATTENTION, TokenForest
@@ -31,7 +30,7 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
                 microbatch.logprobs = logprobs.detach()
         return logprobs
 
-    return in_place_of_head(model, _inputs(model, microbatch), score)
+    return in_place_of_head(model, model_inputs(model, microbatch), score)
 
 
 def token_values(critic: nn.Module, microbatch: MicroBatch) -> Tensor:
@@ -40,7 +39,7 @@ def token_values(critic: nn.Module, microbatch: MicroBatch) -> Tensor:
     def value(head: Any, hidden: Tensor) -> Tensor:
         return (hidden.float() * head.weight.float()).sum(dim=1) + head.bias.float()
 
-    return in_place_of_head(critic, _inputs(critic, microbatch), value)
+    return in_place_of_head(critic, model_inputs(critic, microbatch), value)
 
 
 @torch.no_grad()
@@ -65,7 +64,7 @@ def uses_trees(model: nn.Module) -> bool:
     return bool(unwrap(model).config.get_text_config()._attn_implementation == TREE_ATTENTION)
 
 
-def _inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
+def model_inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
     return (tree_inputs if uses_trees(model) else padded_inputs)(microbatch)
 
 
@@ -84,21 +83,26 @@ def tree_inputs(microbatch: MicroBatch) -> Inputs:
 
 def padded_inputs(microbatch: MicroBatch) -> Inputs:
     """One right-padded row for each path through the trees, which is right for any causal model."""
-    ends, sources = microbatch.subtree_ends, microbatch.source_index
-    leaves = (ends == torch.arange(1, len(ends) + 1, device=ends.device)).nonzero()[:, 0]
-    paths = [(ends[: leaf + 1] > leaf).nonzero()[:, 0] for leaf in leaves.tolist()]
-    rows = pad_sequence(paths, batch_first=True, padding_value=-1)
+    positions, sources = microbatch.position_ids, microbatch.source_index
+    (count, longest), tokens = microbatch.padded_shape or microbatch.measure_paths(), len(positions)
+    places = torch.arange(tokens, device=positions.device)
+    leaves = (microbatch.subtree_ends == places + 1).nonzero_static(size=count)[:, 0]
+    # In depth-first order, a leaf's ancestor at some depth is the last token of that depth up to it.
+    by_depth, order = (positions * tokens + places).sort()
+    depths = torch.arange(longest, device=positions.device)
+    ancestors = order[torch.searchsorted(by_depth, depths * tokens + leaves[:, None], right=True) - 1]
+    rows = ancestors.masked_fill(depths > positions[leaves, None], -1)
     arguments = {"input_ids": microbatch.input_ids[rows], "attention_mask": (rows >= 0).long()}
     arguments |= vision_arguments(microbatch.vision, arguments["input_ids"])
     if microbatch.routed_experts is not None:
         arguments["routed_experts"] = microbatch.routed_experts[rows.flatten()]
-    # In depth-first order, the first leaf at or after a token lies below it.
-    return Inputs(arguments, torch.searchsorted(leaves, sources) * rows.shape[1] + microbatch.position_ids[sources])
+    # And the first leaf at or after a token lies below it.
+    return Inputs(arguments, torch.searchsorted(leaves, sources) * longest + positions[sources])
 
 
 def vision_arguments(vision: dict[str, Any], input_ids: Tensor) -> dict[str, Tensor]:
     return {
-        name: (input_ids == value).long() if isinstance(value, int) else value.to(input_ids.device)
+        name: (input_ids == value).long() if isinstance(value, int) else value.to(input_ids.device, non_blocking=True)
         for name, value in vision.items()
     }
 

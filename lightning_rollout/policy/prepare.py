@@ -1,15 +1,18 @@
 """Readies a Hugging Face model for training, and tests on the model itself whether it can take token trees."""
 
+import warnings
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException
 
 from lightning_rollout.chat.images import Vision
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import routing
 from lightning_rollout.policy.attention import TREE_ATTENTION, use_attention
+from lightning_rollout.policy.fusion import fuse_head
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
 from lightning_rollout.policy.logprobs import (
     Inputs,
@@ -85,10 +88,21 @@ def check_exportable(model: nn.Module) -> None:
         raise InputError("LoRA on the embedding or the output head is not supported.")
 
 
+def ready_head(model: nn.Module, device: torch.device) -> None:
+    """On a GPU it is fused: each of its elementwise steps would otherwise read and write all the logits."""
+    fuse_head(model, device.type == "cuda")
+    try:
+        check_head(model, device)
+    except TorchDynamoException as error:  # such as for a missing C compiler
+        warnings.warn(f"The output head runs unfused, since torch.compile failed: {error}", stacklevel=1)
+        fuse_head(model, False)
+        check_head(model, device)
+
+
 @torch.no_grad()
 def check_head(model: nn.Module, device: torch.device) -> None:
     """Our head must give the model's own logprobs."""
-    arguments, transform = {"input_ids": _probe(model, device).input_ids[None]}, LogitTransform.of(unwrap(model).config)
+    arguments, transform = {"input_ids": probe(model, device).input_ids[None]}, LogitTransform.of(unwrap(model).config)
     with torch.compiler.set_stance("force_eager"):  # a graph traced without hooks on the head would be used again
         logits = model(**arguments, use_cache=False).logits[0]
     expected = logits.float().log_softmax(dim=-1).max(dim=-1)
@@ -107,7 +121,7 @@ def check_head(model: nn.Module, device: torch.device) -> None:
 def enable_routing_replay(model: nn.Module, device: torch.device) -> None:
     """Tests that every router then follows a routing that it would not have chosen."""
     routing.enable_replay(model)
-    microbatch, layers = _probe(model, device), routing.expert_layers(model)
+    microbatch, layers = probe(model, device), routing.expert_layers(model)
     experts = min(module.num_experts for _, module in layers.values())
     with routing.recording(model) as choices:
         token_logprobs(model, microbatch)
@@ -129,7 +143,7 @@ def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None =
     layer_types = set(getattr(config, "layer_types", None) or ())
     if others := layer_types - {"full_attention", "sliding_attention"}:
         return f"it has {sorted(others)} layers"
-    microbatch = _probe(model, device, vision)
+    microbatch = probe(model, device, vision)
     as_trees = tree_inputs(microbatch)
     forest = as_trees.arguments["token_forest"]
     use_attention(base, "eager")  # the reference: SDPA leaves out soft caps
@@ -153,7 +167,7 @@ def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None =
     return reason
 
 
-def _probe(model: nn.Module, device: torch.device, vision: Vision | None = None) -> MicroBatch:
+def probe(model: nn.Module, device: torch.device, vision: Vision | None = None) -> MicroBatch:
     """Two small trees, so that a token which sees a sibling or another tree gives itself away."""
     vocabulary = unwrap(model).get_input_embeddings().num_embeddings
     tokens = torch.randint(vocabulary, (6, 6), generator=torch.Generator().manual_seed(0))

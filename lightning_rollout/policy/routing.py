@@ -3,7 +3,7 @@
 Rounding flips near ties in a router, so engine and trainer would otherwise run some tokens through different experts.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import MethodType
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_rollout.policy.layers import decoder_layers
+from lightning_rollout.policy.layers import decoder_layers, forward_through
 
 
 def expert_layers(model: nn.Module) -> dict[int, tuple[nn.Module, Any]]:
@@ -55,9 +55,13 @@ def enable_replay(model: nn.Module) -> None:
 def forward(layer: Any, *args: Any, routed_experts: Tensor | None = None, **kwargs: Any) -> Any:
     if routed_experts is None:
         return type(layer).forward(layer, *args, **kwargs)
+    return forward_through(partial(_following, routed_experts), layer, *args, **kwargs)
+
+
+def _following(routed_experts: Tensor, plain: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     depth, num_experts = layer.routing_place
     with _ForcedChoice(routed_experts[:, depth].long(), num_experts):
-        return type(layer).forward(layer, *args, **kwargs)
+        return plain(layer, *args, **kwargs)
 
 
 class _ForcedChoice(TorchFunctionMode):

@@ -13,17 +13,28 @@ from torch import nn
 from lightning_rollout.engines import Engine
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.errors import EngineError, EngineLostError, InputError, with_notes
-from lightning_rollout.memory import release_cached_memory
+from lightning_rollout.memory import free_bytes, release_cached_memory
 from lightning_rollout.services import Site
-from lightning_rollout.training.offload import Offload, local, optimized, optimizer_tensors, weight_tensors
-from lightning_rollout.training.strategies import engine_dtype, world
+from lightning_rollout.training.memory_plan import optimizer_bytes_to_come
+from lightning_rollout.training.offload import Offload, gradient_tensors, local, optimizer_tensors, weight_tensors
+from lightning_rollout.training.strategies import engine_dtype, uses_deepspeed, world
 from lightning_rollout.training.termination import stop_if_terminated
+
+_SLACK = 1 << 30  # for a reloading layer, and an engine's memory that no sleep frees
 
 
 class ColocatedEngine:
     def __init__(
-        self, engine: Engine, model: nn.Module, trainer: Trainer, pool: Pool, site: Site, offload: str | None
+        self,
+        engine: Engine,
+        model: nn.Module,
+        trainer: Trainer,
+        pool: Pool,
+        site: Site,
+        offload: str | None,
+        sequences: int,
     ) -> None:
+        self._sequences = sequences
         self._engine, self._model, self._trainer, self._offload = engine, model, trainer, offload
         self._device, self._world = trainer.strategy.root_device, world(trainer)
         self._away = Offload(self._device)
@@ -52,10 +63,21 @@ class ColocatedEngine:
             return
         log_path = self._site.log_dir and self._site.log_dir / f"engine-{trainer.global_rank}.log"
         rank_zero_info(f"Starting the {engine.name} engine" + (f". Its log is {log_path}" if log_path else ""))
-        options = {"device": self._device, "record_routing": record_routing, "processor": processor}
         with self._cleaning_up(), self._world.together():
-            engine.start(self._model, max_model_len, engine_dtype(trainer), self._make_room(), log_path, **options)
+            engine.start(
+                self._model,
+                max_model_len,
+                engine_dtype(trainer),
+                self._make_room(),
+                log_path,
+                device=self._device,
+                record_routing=record_routing,
+                processor=processor,
+                max_sequences=self._sequences,
+            )
             engine.sleep()  # a resumed run may train before it generates
+        if engine.sizes:
+            rank_zero_info(engine.sizes)
 
     @contextmanager
     def awake(self) -> Iterator[dict[str, float]]:
@@ -97,6 +119,7 @@ class ColocatedEngine:
             if self._device.type == "cuda":
                 release_cached_memory(self._device)
             self._move_optimizer_out()
+            self._move_gradients_out_if_needed()
             with self._world.together():
                 engine.wake_weights()
         with self._phase("sync"), self._world.together():
@@ -155,8 +178,10 @@ class ColocatedEngine:
         release_cached_memory(self._device)
         self._move_optimizer_out()
         self._move_weights_out()
-        # Adam's two moments appear at the first step, and must not take memory that the engine wakes into.
-        return 0 if self._offload else self._optimizer_bytes_to_come()
+        self._away.move_out(gradient_tensors(self._trainer))
+        # What appears at the first step must not take memory that the engine wakes into.
+        optimizer = 0 if self._offload else optimizer_bytes_to_come(self._trainer)
+        return optimizer + self._deepspeed_gradient_bytes()
 
     def _move_optimizer_out(self) -> None:
         if self._offload:
@@ -166,10 +191,14 @@ class ColocatedEngine:
         if self._offload == "all":
             self._away.move_out(weight_tensors(self._trainer))
 
-    def _optimizer_bytes_to_come(self) -> int:
-        return sum(
-            2 * local(parameter).nbytes
-            for optimizer in self._trainer.optimizers
-            for parameter in optimized(optimizer)
-            if parameter.requires_grad and parameter.device == self._device and not optimizer.state.get(parameter)
-        )
+    def _move_gradients_out_if_needed(self) -> None:
+        """They are alive in a validation between accumulated batches, and under manual optimization."""
+        if self._device.type == "cuda" and free_bytes(self._device) < self._engine.bytes_to_wake + _SLACK:
+            self._away.move_out(gradient_tensors(self._trainer))
+
+    def _deepspeed_gradient_bytes(self) -> int:
+        """Between accumulated batches it holds them itself, where they cannot be moved out."""
+        trainer = self._trainer
+        if not uses_deepspeed(trainer) or trainer.accumulate_grad_batches == 1:
+            return 0
+        return sum(local(weight).nbytes for weight in trainer.lightning_module.parameters() if weight.requires_grad)

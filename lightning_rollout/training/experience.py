@@ -15,6 +15,7 @@ from lightning_rollout.algorithms.kl import adapted
 from lightning_rollout.data.packing import Sample, chains, filler, pack
 from lightning_rollout.policy.logprobs import token_logprobs, token_values, uses_trees
 from lightning_rollout.records import Completion, ExperienceBatch, Group, MicroBatch, Sampling
+from lightning_rollout.training.memory_plan import choose_token_budget
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.strategies import world
 
@@ -23,21 +24,21 @@ _ENOUGH_FOR_A_CPU = 1000  # tokens in a pass: more would only spill out of its c
 
 
 class ExperienceMaker:
-    def __init__(self, trainer: Trainer, policy: Policy, sampling: Sampling) -> None:
+    def __init__(self, trainer: Trainer, policy: Policy, sampling: Sampling, max_tokens: int | None) -> None:
         self._trainer, self._policy, self._sampling = trainer, policy, sampling
+        self.max_tokens = max_tokens  # in a micro-batch. If None, it is chosen after the first rollout.
         self.algorithm, self.kl_coef = policy.algorithm, policy.algorithm.beta
         self.skips_zero_advantage = bool(getattr(trainer.lightning_module, "skip_zero_advantage", False))
         own_loss = not getattr(trainer.lightning_module, "loss_is_known", False)
         self._whole_episodes = own_loss or self.algorithm.needs_whole_episodes
         self.in_use: list[ExperienceBatch] = []  # the minibatches of a rollout that serves several updates
 
-    def make(
-        self, parts: list[list[Group]], max_tokens: int, probes: Sequence[Completion] = ()
-    ) -> list[ExperienceBatch]:
+    def make(self, parts: list[list[Group]], probes: Sequence[Completion] = ()) -> list[ExperienceBatch]:
         """Each part is an update's minibatch, or all together are the batches that one update accumulates.
 
         `probes` join the first, and carry no loss.
         """
+        max_tokens = self.max_tokens = self.max_tokens or choose_token_budget(self._trainer, self._policy)
         traces = [[self._traces(group) for group in part] for part in parts]
         flat = [[trace for group in part for trace in group] for part in traces]
         if self.algorithm.num_minibatches > 1:
@@ -108,8 +109,9 @@ class ExperienceMaker:
 
         def run(field: str, compute: Callable[[MicroBatch], Tensor]) -> None:
             with torch.no_grad(), self._trainer.precision_plugin.forward_context():
-                for microbatch in microbatches:
-                    setattr(microbatch, field, compute(microbatch.to(self._trainer.strategy.root_device)).cpu())
+                results = [compute(microbatch.to(self._trainer.strategy.root_device)) for microbatch in microbatches]
+            for microbatch, result in zip(microbatches, results, strict=True):  # afterwards, since each waits for a GPU
+                setattr(microbatch, field, result.cpu())
 
         algorithm, policy = self.algorithm, self._policy
         if algorithm.updates_per_rollout > 1 or algorithm.kl_target or (algorithm.beta and algorithm.kl_in == "reward"):
@@ -146,7 +148,7 @@ class ExperienceMaker:
         unfinished: list[Any] = []
         progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress
         if progress.total.processed % self.algorithm.updates_per_rollout:
-            own = [[vars(one) | {"sampling": asdict(one.sampling)} for one in batch] for batch in self.in_use]
+            own = [[_stored(microbatch) for microbatch in batch] for batch in self.in_use]
             unfinished = world(self._trainer).gather(own)
         return {"kl_coef": self.kl_coef if self.algorithm.kl_target else None, "unfinished": unfinished}
 
@@ -159,6 +161,11 @@ class ExperienceMaker:
                 ExperienceBatch([], [MicroBatch(**one | {"sampling": Sampling(**one["sampling"])}) for one in batch])
                 for batch in state["unfinished"][self._trainer.global_rank]
             ]
+
+
+def _stored(microbatch: MicroBatch) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(microbatch).items() if name != "padded_shape"}
+    return fields | {"sampling": asdict(microbatch.sampling)}
 
 
 def _hand_out(microbatches: list[MicroBatch], pieces: list[_Piece]) -> None:

@@ -73,7 +73,7 @@ class Reference:
             shard_frozen(self._model, trainer)
         else:
             self._model.to(device)
-        prepare.check_head(self._model, device)
+        prepare.ready_head(self._model, device)
         if reason := prepare.enable_trees(self._model, device, vision):
             warnings.warn(f"The reference runs on padded rows, without sharing prefixes: {reason}.", stacklevel=1)
         self._frozen = Frozen(self._model, device, offload)

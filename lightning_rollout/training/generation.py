@@ -83,6 +83,7 @@ class Generation:
     max_model_len: int
     offload: str | None
     record_routing: bool
+    sequences: int  # that each engine generates at once
     started: bool = False
     _cleanup: ExitStack = field(default_factory=ExitStack)
 
@@ -99,7 +100,7 @@ class Generation:
         self.engines: ColocatedEngine | DedicatedEngines = (
             DedicatedEngines(self.engine, policy.model, trainer, self.pool, site)
             if isinstance(self.engine, Fleet)
-            else ColocatedEngine(self.engine, policy.model, trainer, self.pool, site, self.offload)
+            else ColocatedEngine(self.engine, policy.model, trainer, self.pool, site, self.offload, self.sequences)
         )
         keep(closing(self.engines))
         with world(trainer).together():

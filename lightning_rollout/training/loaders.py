@@ -68,7 +68,6 @@ class TrainingLoader(ABC):
     rollouts: Rollouts
     prompts_per_epoch: int
     prompts_per_step: int
-    max_tokens_per_microbatch: int
 
     def __len__(self) -> int:
         return self._batches_of_prompts() * self.rollouts.maker.algorithm.updates_per_rollout
@@ -109,7 +108,7 @@ class TrainingLoader(ABC):
             parts = [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         own = ({place: groups[place] for place in part if place in groups} for part in parts)
         balanced = [balance(world(self.trainer), prompts, part, maker.skips_zero_advantage) for part in own]
-        return maker.make(balanced, self.max_tokens_per_microbatch, turn.probes)
+        return maker.make(balanced, turn.probes)
 
     @abstractmethod
     def _gather(self, turn: Turn, first: int, count: int) -> Gathered:

@@ -1,5 +1,6 @@
 """Keeps the trainer's tensors in host memory while the engine needs the device."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
-from lightning_rollout.memory import release_cached_memory
+from lightning_rollout.memory import pinned_bytes, release_cached_memory
 
 
 def local(tensor: Any) -> Tensor:
@@ -34,19 +35,23 @@ def weight_tensors(trainer: Trainer) -> Iterator[Tensor]:
         yield from optimized(optimizer)
 
 
+def gradient_tensors(trainer: Trainer) -> Iterator[Tensor]:
+    return (weight.grad for weight in weight_tensors(trainer) if weight.grad is not None)
+
+
 class Offload:
     """Frees the storage under the tensors, and later refills it. So every view of it, in any strategy, stays valid."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._away: list[tuple[UntypedStorage, Tensor]] = []
+        self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)  # by size, since pinning is slow
 
     def move_out(self, tensors: Iterable[Tensor]) -> None:
-        on_gpu = self._device.type == "cuda"
         storages = {storage.data_ptr(): storage for storage in (local(tensor).untyped_storage() for tensor in tensors)}
         for storage in storages.values():
             if storage.device == self._device and storage.nbytes() and storage.resizable():
-                copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=on_gpu)
+                copy = self._host_buffer(storage.nbytes())
                 copy.untyped_storage().copy_(storage)
                 storage.resize_(0)
                 self._away.append((storage, copy))
@@ -58,3 +63,10 @@ class Offload:
             storage.resize_(len(copy))
             storage.copy_(copy.untyped_storage())
             self._away.pop()
+            if self._device.type == "cuda":
+                self._spare[len(copy)].append(copy)
+
+    def _host_buffer(self, size: int) -> Tensor:
+        if self._device.type != "cuda":
+            return torch.empty(size, dtype=torch.uint8)
+        return self._spare[size].pop() if self._spare[size] else pinned_bytes(size)

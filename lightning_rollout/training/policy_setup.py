@@ -11,9 +11,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from lightning_rollout.algorithms import make_algorithm, settings_of
 from lightning_rollout.chat.codec import Codec
 from lightning_rollout.errors import InputError
-from lightning_rollout.memory import cache_host_allocations
+from lightning_rollout.memory import cache_host_allocations, use_expandable_segments
 from lightning_rollout.policy import prepare
+from lightning_rollout.policy.experts import autocast_experts
 from lightning_rollout.policy.fusion import fuse
+from lightning_rollout.policy.gradient_flow import check_gradient_flow
+from lightning_rollout.policy.hub_kernels import remove_hub_kernels
 from lightning_rollout.policy.loading import ModelSource, load_tokenizer
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.services import ReferenceService
@@ -33,6 +36,9 @@ class Policy:
                 f"{type(module).__name__} must keep its Hugging Face causal language model in `self.model`."
             )
         prepare.check_exportable(model)
+        remove_hub_kernels(module)
+        if trainer.strategy.root_device.type == "cuda":
+            use_expandable_segments()
         for one in self.models:
             prepare.train_without_noise(one)
         base = unwrap(model)
@@ -83,9 +89,10 @@ class Policy:
         if isinstance(trainer.model, FullyShardedDataParallel):
             raise InputError("Under FSDPStrategy, call `shard_model(self)` in the module's `configure_model`.")
         prepare.restore_buffers(self._buffers)
-        prepare.check_head(self.model, device)
+        prepare.ready_head(self.model, device)
         for model in self.models:
             prepare.skip_adapter_casts(model, device)
+            autocast_experts(model)
             if reason := prepare.enable_trees(model, device, self.codec.vision):
                 warnings.warn(
                     f"{type(unwrap(model)).__name__} trains on padded rows, without sharing prefixes: {reason}.",
@@ -95,6 +102,8 @@ class Policy:
             self.reference.ready(trainer, offload, self.codec.vision)
         if self._replay_routing:
             prepare.enable_routing_replay(self.model, device)
+        if trainer.state.fn == "fit":
+            self._check_gradient_flow()
         if getattr(self._module, "compile_layers", False):
             for model in self.models:
                 fuse(model)
@@ -108,3 +117,11 @@ class Policy:
             )
         if device.type == "cpu":
             cache_host_allocations()
+
+    def _check_gradient_flow(self) -> None:
+        modes = {module: module.training for module in self._module.modules()}  # a validation may be under way
+        with self._trainer.precision_plugin.forward_context():
+            for model in self.models:
+                check_gradient_flow(model, prepare.probe(model, self._trainer.strategy.root_device))
+        for module, training in modes.items():
+            module.training = training

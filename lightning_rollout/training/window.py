@@ -43,7 +43,7 @@ class Window:
         """The prompts of a rollout, and this rank's groups by their places among them. It begins at `first`."""
         self._next = first if self._next is None else self._next
         self._before, self._taken_at_step = self._state(), turn.generation.trainer.global_step
-        count = max(0, size + self._ahead(size) - len(self._rollouts_left) - len(self._restored))
+        count = max(0, size + self.ahead(size) - len(self._rollouts_left) - len(self._restored))
         new, self._restored = [*self._restored, *range(self._next, self._next + count)], []
         self._next += count
         self._rollouts_left = {place: left - 1 for place, left in self._rollouts_left.items()}
@@ -65,7 +65,7 @@ class Window:
     def _state(self) -> dict[str, Any]:
         return {"next": self._next, "unfinished": [*self._restored, *self._rollouts_left]}
 
-    def _ahead(self, size: int) -> int:
+    def ahead(self, size: int) -> int:
         """Half of what the bound allows leaves slow prompts time. Engines that overlap need a whole rollout."""
         most = self._max_staleness * size
         usual = max(size if self._overlaps else 1, most // 2)

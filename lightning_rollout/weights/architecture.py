@@ -22,4 +22,5 @@ def architecture(model: nn.Module, dtype: torch.dtype) -> tuple[Any, Any]:
     # Believing a config that says "tied" of a head that is not, a loader would skip the head's weights.
     config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     config._attn_implementation = None
+    config._experts_implementation = None
     return model_class, config

@@ -8,7 +8,7 @@ import torch
 
 from lightning_rollout.weights.shards import Shard
 from lightning_rollout.weights.staging import WeightReceiver, WeightSender
-from tests.gpu import MIB, require
+from tests.gpu import MIB, ON_THE_STUB, require
 
 SYNCS_TIMED = 5
 
@@ -44,7 +44,7 @@ def receive_and_digest(device, pipe):
 
 def check_transfer(device):
     """Another process gets every bit, with tensors smaller and larger than a buffer."""
-    buffer_bytes = (128 if device.type == "cuda" else 16) * MIB
+    buffer_bytes = (128 if device.type == "cuda" and not ON_THE_STUB else 4) * MIB
     sizes = [3, 1001, buffer_bytes + 7, *[buffer_bytes // 6 + 1] * 40]
     weights = {str(place): torch.randn(size, device=device, dtype=torch.bfloat16) for place, size in enumerate(sizes)}
     context = multiprocessing.get_context("spawn")
@@ -57,10 +57,13 @@ def check_transfer(device):
         # New values, cast on the way and still being computed: a missing fence would send old ones.
         fresh = {name: torch.randn_like(one, dtype=torch.float32) for name, one in weights.items()}
         sender.send(Shard.whole(name, one, torch.bfloat16) for name, one in fresh.items())
-        same = ours.recv() == digests({name: one.bfloat16() for name, one in fresh.items()})
+        received = ours.recv()
         child.join()
-    require(same, "the bits differ")
+    require(received == digests({name: one.bfloat16() for name, one in fresh.items()}), "the bits differ")
+    require(not received.items() & digests(weights).items(), "the earlier weights would have passed too")
     source = torch.cat(list(weights.values()))
     target, gigabytes = source.clone(), source.nbytes / 1e9
+    if ON_THE_STUB:
+        return f"{gigabytes:.2f} GB bit for bit"
     copy = seconds(lambda: target.copy_(source), device)
     return f"{gigabytes:.2f} GB bit for bit; sync {gigabytes / sync:.1f} GB/s, plain copy {gigabytes / copy:.1f} GB/s"

@@ -1,0 +1,78 @@
+"""How much of a GPU vLLM takes, given the room there and the requests that it will have at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_rollout.errors import EngineError
+from lightning_rollout.memory import gibibytes
+
+_FEWEST_SEQUENCES, MOST_SEQUENCES = 16, 1024
+_MOST_WITH_RECURRENT_STATE = 256  # vLLM refuses to start unless its cache has a state for each
+_BYTES_FOR_A_LOGIT = 16  # the sampler's copies
+_WORKSPACE = 3 << 30  # CUDA graphs, and the activations of a batch of prompts
+_SMALLEST_CACHE = 256 << 20
+_BLOCK = 16  # tokens
+_OWN_GRAPH_SETTINGS = {"enforce_eager", "compilation_config", "cudagraph_capture_sizes", "speculative_config"}
+_OWN_CACHE_SETTINGS = {"gpu_memory_utilization", "num_gpu_blocks_override", "speculative_config"}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Of one engine. Sizes are for each of its devices."""
+
+    sequences: int  # at once
+    max_model_len: int
+    weight_bytes: float
+    token_bytes: float | None  # in the KV cache, if that holds nothing but keys and values
+    vocabulary: int
+
+
+def kv_token_bytes(config: Any, dtype: torch.dtype, devices: int = 1) -> float | None:
+    """On each of an engine's devices. None for a model with other layers than attention."""
+    config = config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
+    recurrent = any(name.startswith(("mamba_", "conv_", "state_size")) for name in vars(config))
+    if recurrent or kinds - {"full_attention", "sliding_attention"} or not hasattr(config, "num_attention_heads"):
+        return None
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return float(2 * config.num_hidden_layers * max(1, heads / devices) * head_size * dtype.itemsize)
+
+
+def memory_share(free: int, total: int, reserved: int) -> float:
+    """The share of a GPU that the engine can take at every wake, when the trainer will grow by `reserved` bytes."""
+    margin = max(2 << 30, total // 16)  # the engine's CUDA context, one reloading layer and fragmentation
+    if free <= reserved + margin:
+        raise EngineError(
+            f"The GPU has no room for vLLM: {gibibytes(free)} are free, and {gibibytes(reserved + margin)} are needed "
+            "for optimizer state, staging buffers and a margin. Use the callback's `offload` or `peft_config`, "
+            "or set `gpu_memory_utilization` yourself."
+        )
+    return min(0.9, (free - reserved - margin) / total)
+
+
+def sized_arguments(workload: Workload, room: float, given: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's arguments for `room` bytes. None of them contradicts the `given` ones."""
+    room -= workload.weight_bytes
+    logit_bytes = _BYTES_FOR_A_LOGIT * workload.vocabulary
+    most = MOST_SEQUENCES if workload.token_bytes else _MOST_WITH_RECURRENT_STATE
+    fitting = min(_rounded_up(workload.sequences), most, int(room / 4 / logit_bytes) // _BLOCK * _BLOCK)
+    sequences = min(max(_FEWEST_SEQUENCES, fitting), given.get("max_num_batched_tokens") or most)
+    sequences = given.get("max_num_seqs") or sequences
+    arguments = {"max_num_seqs": sequences}
+    if not _OWN_GRAPH_SETTINGS & given.keys():
+        # vLLM's own rule stops at 512, and a larger batch would launch every kernel by itself.
+        arguments["max_cudagraph_capture_size"] = max(_rounded_up(sequences), min(2 * sequences, 512))
+    if workload.token_bytes and not _OWN_CACHE_SETTINGS & given.keys():
+        # A sequence more, since vLLM keeps a block for itself.
+        tokens = (sequences + 1) * _rounded_up(workload.max_model_len)
+        cache = max(_SMALLEST_CACHE, int(tokens * workload.token_bytes))
+        if cache + _WORKSPACE + sequences * logit_bytes <= room:  # or vLLM measures what is left, and takes all of it
+            arguments["kv_cache_memory_bytes"] = cache
+    return arguments
+
+
+def _rounded_up(count: int) -> int:
+    return -(-count // _BLOCK) * _BLOCK

@@ -1,0 +1,68 @@
+"""The memory that each token of a micro-batch takes until the backward pass has run."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rollout.data.packing import Sample, pack
+from lightning_rollout.policy.gradient_flow import tracing_a_training_pass
+from lightning_rollout.policy.layers import decoder_layers, is_checkpointed
+from lightning_rollout.policy.logprobs import in_place_of_head, model_inputs
+from lightning_rollout.records import Completion, Sampling
+from lightning_rollout.weights.export import unwrap
+
+_SEQUENCE = 64
+_FEWER, _MORE = 256, 512  # tokens, in whole blocks of attention
+
+
+def estimated_bytes(model: nn.Module, width: int) -> float:
+    """From the config alone, for a model that is built like Llama and computes with `width` bytes for a number."""
+    config = unwrap(model).config.get_text_config()
+    hidden = config.hidden_size
+    inner = getattr(config, "intermediate_size", None) or 4 * hidden
+    if experts := getattr(config, "num_experts_per_tok", None):
+        inner = experts * getattr(config, "moe_intermediate_size", inner)
+    layer = (16 + 9 * width) * hidden + 4 * width * inner
+    return _at_the_peak(model, [layer] * config.num_hidden_layers)
+
+
+def measured_bytes(model: nn.Module, device: torch.device) -> float:
+    """From what two passes keep. Their difference leaves out the weights and their casts."""
+    fewer, more = (_kept_by_layer(model, device, tokens) for tokens in (_FEWER, _MORE))
+    return _at_the_peak(model, [(after - before) / (_MORE - _FEWER) for before, after in zip(fewer, more, strict=True)])
+
+
+def _at_the_peak(model: nn.Module, by_layer: list[float]) -> float:
+    """While a layer's backward pass runs, its gradients take about as much again as it kept."""
+    if is_checkpointed(model):
+        inputs = 4 * unwrap(model).config.get_text_config().hidden_size * len(by_layer)
+        return float(inputs + 2 * max(by_layer))
+    return sum(by_layer) + max(by_layer)
+
+
+def _kept_by_layer(model: nn.Module, device: torch.device, tokens: int) -> list[int]:
+    sizes = [0]
+    alive: dict[int, Any] = {}  # this layer's storages, so that no address stands for two of them
+
+    def begin_layer(*_: Any) -> None:
+        sizes.append(0)
+        alive.clear()
+
+    def note(tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if not isinstance(tensor, nn.Parameter) and storage.data_ptr() not in alive:
+            alive[storage.data_ptr()] = storage
+            sizes[-1] += storage.nbytes()
+
+    samples = [
+        Sample([Completion([first] * _SEQUENCE, [0], [0.0], "length", 0)], 0.0) for first in range(tokens // _SEQUENCE)
+    ]
+    (microbatch,) = pack(samples, Sampling(1), loss_weight=0.0, max_tokens=tokens)
+    with ExitStack() as hooks, tracing_a_training_pass(model):
+        for layer in decoder_layers(model).values():
+            hooks.enter_context(layer.register_forward_pre_hook(begin_layer))
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda packed: packed):
+            in_place_of_head(model, model_inputs(model, microbatch.to(device)), lambda _, states: states)
+    return sizes

@@ -1,0 +1,87 @@
+"""Gives ATen's CUDA operators their CPU kernels (native/on_cpu.cpp), and stand-ins for those that have none."""
+
+import ctypes
+import functools
+import os
+import warnings
+
+import torch
+
+LAUNCH_NOTHING = {"empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream", "is_pinned"}
+LAUNCH_NOTHING |= {"_local_scalar_dense", "_efficientzerotensor", "_fused_sdp_choice"}
+RUN_ON_A_CPU = (
+    "CPU",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+    "CompositeImplicitAutograd",
+)
+library = torch.library.Library("aten", "IMPL")
+
+
+def histc(values, bins=100, min=0, max=0):
+    """Only CUDA takes integers."""
+    return values.cpu().double().histc(bins, min, max).to(values)
+
+
+def product(left, right, out_dtype):
+    return (left.float() @ right.float()).to(out_dtype)
+
+
+STAND_INS = {"histc": histc, "mm.dtype": product, "bmm.dtype": product}
+
+
+def native():
+    return ctypes.CDLL(os.path.join(os.environ["STUB_GPU_BUILD"], "on_cpu.so"))
+
+
+def operators_with_both_kernels():
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    for name in torch._C._dispatch_get_all_op_names():
+        base, _, overload = name.partition(".")
+        if not name.startswith("aten::") or base.removeprefix("aten::") in LAUNCH_NOTHING:
+            continue
+        if name.removeprefix("aten::") in STAND_INS:
+            continue
+        if name == "aten::copy_" or (has_kernel(name, "CUDA") and any(has_kernel(name, key) for key in RUN_ON_A_CPU)):
+            results = torch._C._get_schema(base, overload).returns
+            is_view = any(result.alias_info and not result.alias_info.is_write for result in results)
+            if not is_view:
+                yield name
+
+
+def compute_on_cpu(_):
+    run_on_cpu = native().stub_gpu_run_on_cpu
+    for name in operators_with_both_kernels():
+        run_on_cpu(name.encode())
+    with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
+        for name, function in STAND_INS.items():
+            library.impl(name, torch._disable_dynamo(function), "CUDA")
+    torch.distributed.init_process_group = over_gloo(torch.distributed.init_process_group)
+    # SDPA then takes its plain path, whose operators have CPU kernels.
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    leave_out_cudnn(torch)
+
+
+def compute_integers_on_cpu():
+    """For mode "count", where a run branches on indices and masks. Their launches and syncs are then not counted."""
+    run_integers_on_cpu = native().stub_gpu_run_integers_on_cpu
+    for name in operators_with_both_kernels():
+        base, _, overload = name.partition(".")
+        if name != "aten::copy_":
+            run_integers_on_cpu(name.encode(), base.encode(), overload.encode())
+
+
+def leave_out_cudnn(_):
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cudnn.enabled = False
+
+
+def over_gloo(init_process_group):
+    """NCCL has no stub, and gloo takes CUDA tensors."""
+
+    @functools.wraps(init_process_group)
+    def init(backend=None, *args, device_id=None, **kwargs):
+        return init_process_group("gloo", *args, **kwargs)
+
+    return init
