@@ -4,7 +4,6 @@ Without a GPU, those that can run on the CPU do, through shared memory.
 """
 
 import logging
-import os
 import sys
 import time
 import traceback
@@ -13,8 +12,11 @@ from functools import partial
 from importlib.util import find_spec
 
 import torch
+import transformers
 
 from lightning_rollout import TransformersEngine, VLLMEngine
+from lightning_rollout.memory import use_expandable_segments
+from tests import stub_gpu
 from tests.gpu import ON_THE_STUB, engines, example, gradients, sharding, training, transport
 
 TORCH_CASES = ["ddp", "fsdp2", "fsdp", "fsdp2+resumed", "fsdp+resumed", "fsdp2+offload", "fsdp+offload"]
@@ -46,11 +48,23 @@ CHECKS = {
 }
 
 
+def counting_checks():
+    """For the stub's mode "count". They need all of the `dev` extra."""
+    from tests.gpu import passes, recipes
+
+    return {
+        "launches": (passes.check_launches, ()),
+        "syncs": (passes.check_syncs, ()),
+        **{f"fits-{name}": (partial(recipes.check_recipe, name=name), ()) for name in recipes.OVERRIDES},
+        "fits-7b": (partial(recipes.check_recipe, name="gsm8k", one_of_eight=True), ()),
+    }
+
+
 def main(names):
-    if unknown := set(names) - CHECKS.keys():
-        sys.exit(f"There is no check {sorted(unknown)}. There are {list(CHECKS)}.")
-    # As in every run. It is the allocator setting that most often breaks CUDA IPC and sleep.
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    checks = counting_checks() if stub_gpu.mode() == "count" else CHECKS
+    if unknown := set(names) - checks.keys():
+        sys.exit(f"There is no check {sorted(unknown)}. There are {list(checks)}.")
+    transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     gpus = torch.cuda.device_count()
@@ -59,9 +73,11 @@ def main(names):
     present |= {package: find_spec(package) for package in ("vllm", "deepspeed", "kernels")}
     where = "THE STUB GPU" if ON_THE_STUB else torch.cuda.get_device_name() if gpus else "NO GPU: running on the CPU"
     print(f"{where}, torch {torch.__version__}")
+    if gpus:
+        use_expandable_segments()  # as every run does. It is the setting that most often breaks CUDA IPC and sleep.
     held = []
-    for name in names or CHECKS:
-        check, needs = CHECKS[name]
+    for name in names or checks:
+        check, needs = checks[name]
         if missing := [need for need in needs if not present[need]]:
             print(f"skip  {name}: needs {' and '.join(missing)}", flush=True)
             continue

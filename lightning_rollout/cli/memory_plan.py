@@ -36,7 +36,7 @@ def trainer_plan(trainer: Trainer, data: RolloutDataModule, generation: Generati
         room = torch.cuda.get_device_properties(device).total_memory - sum(state.values())
         budget = tokens_that_fit(trainer, policy, room, token_bytes)
     tokens = max(budget or CPU_TOKENS, generation.max_model_len)
-    return state | pass_plan(trainer, policy) | {f"activations of {tokens} tokens": tokens * token_bytes}
+    return state | pass_plan(trainer, policy, tokens, token_bytes)
 
 
 def engine_plan(trainer: Trainer, generation: Generation) -> Plan:

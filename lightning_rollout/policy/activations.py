@@ -1,15 +1,13 @@
 """The memory that each token of a micro-batch takes until the backward pass has run."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from lightning_rollout.data.packing import Sample, pack
-from lightning_rollout.policy.gradient_flow import tracing_a_training_pass
 from lightning_rollout.policy.layers import decoder_layers, is_checkpointed
-from lightning_rollout.policy.logprobs import in_place_of_head, model_inputs
+from lightning_rollout.policy.tracing import trace_layers
 from lightning_rollout.records import Completion, Sampling
 from lightning_rollout.weights.export import unwrap
 
@@ -30,6 +28,8 @@ def estimated_bytes(model: nn.Module, width: int) -> float:
 
 def measured_bytes(model: nn.Module, device: torch.device) -> float:
     """From what two passes keep. Their difference leaves out the weights and their casts."""
+    if not decoder_layers(model):
+        return estimated_bytes(model, width=4)
     fewer, more = (_kept_by_layer(model, device, tokens) for tokens in (_FEWER, _MORE))
     return _at_the_peak(model, [(after - before) / (_MORE - _FEWER) for before, after in zip(fewer, more, strict=True)])
 
@@ -43,26 +43,19 @@ def _at_the_peak(model: nn.Module, by_layer: list[float]) -> float:
 
 
 def _kept_by_layer(model: nn.Module, device: torch.device, tokens: int) -> list[int]:
-    sizes = [0]
-    alive: dict[int, Any] = {}  # this layer's storages, so that no address stands for two of them
+    sizes: list[int] = []
+    kept: dict[int, UntypedStorage] = {}  # alive until the layer ends, so that no address stands for two of them
 
-    def begin_layer(*_: Any) -> None:
-        sizes.append(0)
-        alive.clear()
+    def keep(tensor: Tensor) -> None:
+        if not isinstance(tensor, nn.Parameter):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
-    def note(tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        if not isinstance(tensor, nn.Parameter) and storage.data_ptr() not in alive:
-            alive[storage.data_ptr()] = storage
-            sizes[-1] += storage.nbytes()
+    def end_layer(*_: Any) -> None:
+        sizes.append(sum(storage.nbytes() for storage in kept.values()))
+        kept.clear()
 
-    samples = [
-        Sample([Completion([first] * _SEQUENCE, [0], [0.0], "length", 0)], 0.0) for first in range(tokens // _SEQUENCE)
-    ]
+    prompts = [[first] * _SEQUENCE for first in range(tokens // _SEQUENCE)]
+    samples = [Sample([Completion(prompt, [0], [0.0], "length", 0)], 0.0) for prompt in prompts]
     (microbatch,) = pack(samples, Sampling(1), loss_weight=0.0, max_tokens=tokens)
-    with ExitStack() as hooks, tracing_a_training_pass(model):
-        for layer in decoder_layers(model).values():
-            hooks.enter_context(layer.register_forward_pre_hook(begin_layer))
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda packed: packed):
-            in_place_of_head(model, model_inputs(model, microbatch.to(device)), lambda _, states: states)
+    trace_layers(model, microbatch.to(device), decoder_layers(model).values(), keep, end_layer)
     return sizes

@@ -12,12 +12,13 @@ _MOST_GRAPHS = 256
 
 
 @cache
-def compiled(function: Callable[..., Any], fullgraph: bool = False) -> Callable[..., Any]:
-    """Once for all numbers of tokens. Without `fullgraph`, what torch cannot trace runs as it is."""
-    traced = torch.compile(function, dynamic=True, fullgraph=fullgraph)
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`options` are those of `torch.compile`."""
+    traced = torch.compile(function, **options)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+        # A float that varied would become a tensor on the host, which FlexAttention's kernels cannot read.
+        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, specialize_float=True):
             return traced(*args, **kwargs)
 
     return call

@@ -31,4 +31,4 @@ def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_compiled(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return compiled(plain)(*args, **kwargs)
+    return compiled(plain, dynamic=True)(*args, **kwargs)

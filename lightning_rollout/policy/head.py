@@ -119,7 +119,8 @@ class _BoundedHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         chosen, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        score, slabs = compiled(_score) if fuse else _score, _slabs(hidden, weight)
+        score = compiled(_score, dynamic=True) if fuse else _score
+        slabs = _slabs(hidden, weight)
         for slab in slabs:
             raw, keep = linear(hidden[slab], weight, bias), training and slab is slabs[-1]
             for rows in _blocks(raw):
@@ -136,7 +137,7 @@ class _BoundedHead(torch.autograd.Function):
         hidden, weight, bias, targets = ctx.saved_tensors
         of_logprobs, of_entropy = torch.zeros_like(gradients[1]) if gradients[0] is None else gradients[0], gradients[1]
         hidden_grad, weight_grad, bias_grad = torch.empty_like(hidden), None, None
-        differentiate = compiled(_differentiate) if ctx.fuse else _differentiate
+        differentiate = compiled(_differentiate, dynamic=True) if ctx.fuse else _differentiate
         grad, ctx.kept = ctx.kept if of_entropy is None else None, None
         for slab in reversed(_slabs(hidden, weight)):
             scale = -of_logprobs[slab, None]  # of each row, and applied on the narrow side of the products

@@ -1,5 +1,6 @@
 """What training needs on each device, and how many tokens a micro-batch can have beside that."""
 
+from bisect import bisect
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ CPU_TOKENS = 4096
 _MOST_TOKENS = 32768  # by then even a small model's kernels take longer than their launches
 _MOST_WITH_IMAGES = 4096  # the image encoder's activations are not measured
 _TOKEN_STEP = 512
-_SHARE_OF_ROOM, _MARGIN = 0.85, 1 << 30  # for fragmentation, the rollout's own tensors and the libraries' workspaces
+_SHARE_OF_ROOM, _MARGIN = 0.9, 1 << 30  # for fragmentation, the rollout's own tensors and the libraries' workspaces
 
 
 def state_plan(trainer: Trainer, policy: Policy) -> Plan:
@@ -44,15 +45,15 @@ def state_plan(trainer: Trainer, policy: Policy) -> Plan:
     }
 
 
-def pass_plan(trainer: Trainer, policy: Policy) -> Plan:
-    """What a forward and backward pass adds, however few tokens it has."""
+def pass_plan(trainer: Trainer, policy: Policy, tokens: int, token_bytes: float) -> Plan:
+    """What a forward and backward pass adds."""
     width, base = compute_width(trainer), unwrap(policy.model)
     config, head = base.config.get_text_config(), base.get_output_embeddings().weight
     head_numbers = config.vocab_size * config.hidden_size
     plan: Plan = {
-        "logits": min(SLAB_BYTES[trainer.strategy.root_device.type], _MOST_TOKENS * config.vocab_size * width),
-        # Its gradient as a sum and a part, and the embedding's.
-        "output head": head_numbers * (8 + width if head.requires_grad else 0),
+        f"activations of {tokens} tokens": tokens * token_bytes,
+        "logits": min(SLAB_BYTES[trainer.strategy.root_device.type], tokens * config.vocab_size * width),
+        "the head's gradient": head_numbers * (4 + width) if head.requires_grad else 0,  # as a sum and a part
     }
     if shards_weights(trainer):
         # Two layers at a time and all that is outside the layers: whole weights, their gradients, and those in fp32.
@@ -81,12 +82,16 @@ def optimizer_bytes_to_come(trainer: Trainer) -> int:
 
 def tokens_that_fit(trainer: Trainer, policy: Policy, room: float, token_bytes: float) -> int:
     """`room` is what the state leaves of a GPU."""
-    for_activations = _SHARE_OF_ROOM * (room - sum(pass_plan(trainer, policy).values())) - _MARGIN
     if not getattr(trainer.lightning_module, "loss_is_known", False):
         token_bytes *= 2  # it may hold a second pass
+
+    def needed(tokens: int) -> float:
+        return sum(pass_plan(trainer, policy, tokens, token_bytes).values())
+
     most = _MOST_WITH_IMAGES if policy.codec.vision else _MOST_TOKENS
-    steps = int(for_activations / token_bytes / _TOKEN_STEP)
-    return min(most, max(1, steps) * _TOKEN_STEP)
+    budgets = range(_TOKEN_STEP, most + 1, _TOKEN_STEP)
+    fitting = bisect(budgets, _SHARE_OF_ROOM * room - _MARGIN, key=needed)
+    return budgets[max(0, fitting - 1)]
 
 
 def choose_token_budget(trainer: Trainer, policy: Policy) -> int:

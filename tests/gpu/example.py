@@ -10,6 +10,7 @@ import statistics
 import tempfile
 from contextlib import chdir
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import torch
@@ -21,12 +22,12 @@ from lightning_rollout import VLLMEngine, token_logprobs
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.records import Sampling
+from lightning_rollout.weights.export import Export
 from tests import tiny
-from tests.gpu import MIB, ON_THE_STUB, require, run_on_two_ranks
+from tests.gpu import ON_THE_STUB, require, run_on_two_ranks
 from tests.gpu.engines import WIDER
 from tests.runs import Recorder
 from tests.strategies import GAP
-from tests.stub_gpu.counts import Counts
 
 README = Path(__file__).parents[2] / "README.md"
 NAME = "Qwen/Qwen2.5-0.5B-Instruct"
@@ -43,11 +44,14 @@ def even_tokens(completion_ids, **_):
     return [statistics.mean(token % 2 == 0 for token in ids) for ids in completion_ids]
 
 
-def prepare_folder(kind, **shape):
+def gsm8k_lines():
     if GSM8K.is_file():
-        lines = GSM8K.read_text().splitlines()
-    else:
-        lines = [json.dumps({"question": f"What is {one} times {one + 7}?", "answer": "0"}) for one in range(2000)]
+        return GSM8K.read_text().splitlines()
+    return [json.dumps({"question": f"What is {one} times {one + 7}?", "answer": "0"}) for one in range(7473)]
+
+
+def prepare_folder(kind, **shape):
+    lines = gsm8k_lines()
     Path("train.jsonl").write_text("\n".join(lines[2:]))
     Path("test.jsonl").write_text("\n".join(lines[:2]))
     core = ByteLevelBPETokenizer()
@@ -67,7 +71,7 @@ def run_example(module="", rollout="", trainer="devices=1", **names):
         "[correct]": "[correct, even_tokens]",
         "num_generations=8": "num_generations=4",
         "max_completion_length=512": f"max_completion_length={4 if ON_THE_STUB else 32}, {rollout}",
-        "callbacks=[rollout]": "callbacks=[rollout, run, *watchers], enable_progress_bar=False",
+        "callbacks=[rollout]": "callbacks=[rollout, run, *watchers], enable_progress_bar=False, enable_model_summary=False",
         "max_steps=200": f"max_steps=3, val_check_interval=2, {trainer}",
     }
     for old, new in changes.items():
@@ -100,27 +104,14 @@ def check_example(device):
         return follows(run_example())
 
 
-class AdapterWatcher(L.Callback):
-    def __init__(self):
-        self.served, self.counts = [], []
-
-    def on_train_batch_end(self, trainer, *_):
-        self.served.append(trainer.callbacks[0].engine.serves_adapter)
-        if ON_THE_STUB:
-            self.counts.append(Counts.now(all_processes=True))
-
-
 def check_adapter(device):
-    """vLLM serves the adapter beside a base that never visits the host."""
+    """With LoRA, whose frozen base each sleep drops."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         prepare_folder("qwen2")
-        watcher, lora = AdapterWatcher(), LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
-        run = run_example("peft_config=lora", lora=lora, watchers=[watcher])
-        finding = follows(run)
-    require(all(watcher.served) or device.type == "cpu", "the adapter was merged")
-    if ON_THE_STUB:
-        moved = watcher.counts[-1].since(watcher.counts[-2]).bytes_to_host
-        finding += f"; {moved / MIB:.1f} MiB go to the host in a step"
+        lora = LoraConfig(r=8, lora_alpha=128, target_modules="all-linear")
+        with mock.patch.object(Export, "adapter_weights", autospec=True, side_effect=Export.adapter_weights) as sent:
+            finding = follows(run_example("peft_config=lora", lora=lora))
+    require(sent.called or device.type == "cpu", "the adapter was merged, and not served")
     return finding
 
 

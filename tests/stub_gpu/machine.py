@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from huggingface_hub.constants import HF_HOME
+
 from tests.stub_gpu.build import BUILD, build
 
 HERE = Path(__file__).parent
@@ -44,6 +46,7 @@ class Machine:
                 "VLLM_CACHE_ROOT": cache / "vllm",
                 "VLLM_CONFIG_ROOT": cache / "config",
                 "FLASHINFER_WORKSPACE_BASE": cache,
+                "HF_HOME": HF_HOME,
                 # As on a cluster without a network.
                 "HF_HUB_OFFLINE": 1,
                 "FLASHINFER_NO_DOWNLOAD": 1,

@@ -63,6 +63,7 @@ def compute_on_cpu(_):
     leave_out_cudnn(torch)
 
 
+@functools.cache
 def compute_integers_on_cpu():
     """For mode "count", where a run branches on indices and masks. Their launches and syncs are then not counted."""
     run_integers_on_cpu = native().stub_gpu_run_integers_on_cpu

@@ -7,10 +7,13 @@ MOST_BATCHED_TOKENS = 1024  # vLLM profiles at this size
 
 def choose_kernels(arg_utils):
     os.environ.update(VLLM_USE_DEEP_GEMM="0", VLLM_LORA_DISABLE_PDL="1")
+    # Its workers' collectives then go through torch, and so over gloo.
+    os.environ.update(VLLM_DISABLE_PYNCCL="1", VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")
     finish = arg_utils.EngineArgs.__post_init__
 
     def choose_and_finish(self):
         self.enforce_eager = True
+        self.disable_custom_all_reduce = True
         self.enable_flashinfer_autotune = False
         self.attention_backend = arg_utils.AttentionBackendEnum.TRITON_ATTN
         self.compilation_config = {"custom_ops": ["none"]}

@@ -16,6 +16,7 @@ SHIMS = {
         "vllm.engine.arg_utils": "vllm_compute:choose_kernels",
         "vllm.v1.sample.ops.topk_topp_triton": "vllm_compute:use_torch_top_k",
         "vllm.v1.worker.gpu.warmup": "vllm_compute:skip_warm_up",
+        "vllm._custom_ops": "vllm_experts:stand_in",
     },
     "count": {
         "torch": "aten:leave_out_cudnn",

@@ -1,0 +1,70 @@
+"""Published models' shapes, with weights that take no room. For the stub's mode "count", where values mean nothing."""
+
+import json
+import math
+import struct
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from unittest import mock
+
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads".split()
+SHAPES = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", 49152, 576, 1536, 30, 9, 3),
+    "Qwen/Qwen2.5-0.5B-Instruct": ("qwen2", 151936, 896, 4864, 24, 14, 2),
+    "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", 151936, 1536, 8960, 28, 12, 2),
+    "Qwen/Qwen2.5-3B-Instruct": ("qwen2", 151936, 2048, 11008, 36, 16, 2),
+    "Qwen/Qwen2.5-7B-Instruct": ("qwen2", 152064, 3584, 18944, 28, 28, 4),
+}
+
+
+def config_of(name):
+    kind, *sizes = SHAPES[name]
+    settings = dict(zip(_SIZES, sizes, strict=True)) | {"bos_token_id": None, "eos_token_id": 1}
+    context = 8192 if kind == "llama" else 32768
+    return AutoConfig.for_model(kind, **settings, tie_word_embeddings="7B" not in name, max_position_embeddings=context)
+
+
+def save_empty_model(folder, config, loader, dtype=torch.float32):
+    """The weights are zeros, in a file that is all hole."""
+    with torch.device("meta"):
+        model = loader.from_config(config, dtype=dtype)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    entries, end = {}, 0
+    for name, weight in model.named_parameters():
+        kind = {torch.float32: "F32", torch.bfloat16: "BF16"}[dtype]
+        entries[name] = {"dtype": kind, "shape": list(weight.shape), "data_offsets": [end, end + weight.nbytes]}
+        end += weight.nbytes
+    header = json.dumps(entries).encode()
+    header = header.ljust(math.ceil(len(header) / 8) * 8)
+    with open(Path(folder, "model.safetensors"), "wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header)
+        file.truncate(file.tell() + end)
+
+
+def save_tokenizer(folder, texts):
+    """Under Qwen2.5's own template, which TRL ships."""
+    template = Path(find_spec("trl").origin).with_name("chat_templates") / "qwen2_5.jinja"
+    core = ByteLevelBPETokenizer()
+    core.train_from_iterator(texts, 8000, show_progress=False, special_tokens=["<|im_start|>", "<|im_end|>"])
+    options = {"eos_token": "<|im_end|>", "chat_template": template.read_text()}
+    PreTrainedTokenizerFast(tokenizer_object=core, **options).save_pretrained(folder)
+
+
+@contextmanager
+def without_checks_of_values():
+    replacements = {
+        "policy.prepare._agree": lambda *_: True,
+        "training.gradient_check._overflows": lambda *_: False,
+        "training.reporter.check_logprobs": lambda *_: {},
+        "training.reporter.token_metrics": lambda *_: {},
+    }
+    with ExitStack() as patches:
+        for name, replacement in replacements.items():
+            patches.enter_context(mock.patch(f"lightning_rollout.{name}", replacement))
+        yield
