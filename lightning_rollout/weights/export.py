@@ -20,7 +20,10 @@ class Adapter(NamedTuple):
 
 def peel(module: nn.Module) -> Any:
     """What is inside the wrappers of `torch.compile`, FSDP and activation checkpointing."""
-    return next((peel(child) for name, child in module.named_children() if name in WRAPPED_AS), module)
+    for name in WRAPPED_AS:
+        if (inner := module._modules.get(name)) is not None:
+            return peel(inner)
+    return module
 
 
 def unwrap(model: nn.Module) -> Any:
@@ -36,7 +39,7 @@ class Export:
         self.layout, self._device = Layout(model), device
         entries: dict[int, tuple[str, Tensor, Any]] = {}
         self.tied_names: dict[str, str] = {}  # a tied weight comes once, under its first name
-        for entry in _walk(unwrap(model), ""):
+        for entry in _walk(unwrap(model)):
             if (first := entries.setdefault(id(entry[1]), entry)) is not entry:
                 self.tied_names[first[0]] = entry[0]
         self._entries = list(entries.values())
@@ -111,16 +114,23 @@ def _active(layer: Any) -> list[str]:
     return [name for name in layer.active_adapters if name in layer.r]
 
 
-def _walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor, Any]]:
-    """Yields a name, its tensor, and the LoRA layer that adapts it or None."""
-    module = peel(module)
-    layer = module if hasattr(type(module), "get_base_layer") else None
-    if layer is not None:
-        module = layer.get_base_layer()
-    for name, parameter in module.named_parameters(recurse=False):
-        yield prefix + name, parameter, layer if name == "weight" else None
-    for name, buffer in module.named_buffers(recurse=False):
-        if name not in module._non_persistent_buffers_set:
-            yield prefix + name, buffer, None
-    for name, child in module.named_children():
-        yield from _walk(child, f"{prefix}{name}.")
+def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, Any]]:
+    """Yields a name, its tensor, and the LoRA layer that adapts it or None.
+
+    It runs at every sync, so it reads the modules' own tables: torch's generators take several times as long.
+    """
+    waiting: list[tuple[str, Any]] = [("", root)]
+    while waiting:
+        prefix, module = waiting.pop()
+        module = peel(module)
+        layer = module if hasattr(type(module), "get_base_layer") else None
+        if layer is not None:
+            module = layer.get_base_layer()
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                yield prefix + name, parameter, layer if name == "weight" else None
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                yield prefix + name, buffer, None
+        children = [(f"{prefix}{name}.", child) for name, child in module._modules.items() if child is not None]
+        waiting += reversed(children)

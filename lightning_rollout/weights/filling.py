@@ -70,7 +70,9 @@ def fill(
             stop = min(shape.numel(), start + (size - offset) // dtype.itemsize)
             pieces.append(Piece(name, shape, dtype, start, stop, offset))
             low, high = max(start, first), min(stop, first + len(values))
-            if low < high:
+            if low < high and high - low == len(values) == stop - start:  # the usual case, which needs no slices
+                copy(pieces[-1].view(buffer), values)
+            elif low < high:
                 copy(pieces[-1].view(buffer)[low - start : high - start], values[low - first : high - first])
             offset, start = offset + align((stop - start) * dtype.itemsize), stop
             if stop == shape.numel():

@@ -28,6 +28,12 @@ class Layout:
     def __init__(self, model: nn.Module) -> None:
         self.group: Any = None
         self._in_flat_parameters: dict[int, tuple[torch.Size, int]] = {}
+        if distributed.is_initialized():  # or nothing can be split, and a sync need not walk the model for it
+            self._find_shards(model)
+        self._rank: int = 0 if self.group is None else self.group.rank()
+        self._ranks: int = 1 if self.group is None else self.group.size()
+
+    def _find_shards(self, model: nn.Module) -> None:
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # after a pass without gradients, the root still shows its gathered copies
@@ -42,8 +48,6 @@ class Layout:
             self.group = getattr(parameter, "ds_process_group", self.group)
             if self.group is not None:
                 break
-        self._rank: int = 0 if self.group is None else self.group.rank()
-        self._ranks: int = 1 if self.group is None else self.group.size()
 
     def shape(self, tensor: Tensor) -> torch.Size:
         """Of the whole weight."""
@@ -63,7 +67,7 @@ class Layout:
         elif id(tensor) in self._in_flat_parameters:
             values, start = tensor, self._in_flat_parameters[id(tensor)][1]
         else:  # all ranks have all of it
-            values = tensor.reshape(-1)[: 0 if self._rank else None]
+            values = tensor.reshape(-1)[:0] if self._rank else tensor
         return Shard(name, shape, dtype, values.detach().reshape(-1), start)
 
     def gather(self, tensor: Tensor, device: torch.device) -> Tensor:

@@ -93,7 +93,8 @@ def follows(run):
     gap = max(step[GAP] for step in run.metrics)
     stale = tiny.logprob_gap(AutoModelForCausalLM.from_pretrained(NAME, use_kernels=False), last_completions(run))
     require(isinstance(run.rollout.engine, VLLMEngine) and uses_trees(run.module.model), "not on vLLM and trees")
-    require("val/reward" in run.metrics[-1] and Path("trained/model.safetensors").exists(), "it did not end")
+    require("val/reward" in run.metrics[-1], "it did not validate")
+    require(run.module.global_rank or Path("trained/model.safetensors").exists(), "it saved no model")
     prompts = "GSM8K" if GSM8K.is_file() else "made-up prompts"
     return require(gap < 0.1 and stale > 0.25, f"on {prompts}, gap {gap:.3f} (stale weights: {stale:.2f})")
 

@@ -34,11 +34,11 @@ from tests.configs import settings_of
 from tests.gpu import GIB, require
 from tests.gpu.example import gsm8k_lines
 from tests.gpu.real_sizes import config_of, save_empty_model, save_tokenizer, without_checks_of_values
+from tests.gpu_sim import VISION_MODEL
 from tests.serving import wait_for
 from tests.stub_gpu.counts import Counts, take_peak
 from tests.stub_gpu.shims.aten import compute_integers_on_cpu
 
-VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"  # its config and processor must be in the Hub's cache
 ON_GSM8K = ["data.train=rows.jsonl"]
 OVERRIDES = {
     "calculator": [],

@@ -56,7 +56,6 @@ def compute_on_cpu(_):
     with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
         for name, function in STAND_INS.items():
             library.impl(name, torch._disable_dynamo(function), "CUDA")
-    torch.distributed.init_process_group = over_gloo(torch.distributed.init_process_group)
     # SDPA then takes its plain path, whose operators have CPU kernels.
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
@@ -76,13 +75,3 @@ def compute_integers_on_cpu():
 def leave_out_cudnn(_):
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.backends.cudnn.enabled = False
-
-
-def over_gloo(init_process_group):
-    """NCCL has no stub, and gloo takes CUDA tensors."""
-
-    @functools.wraps(init_process_group)
-    def init(backend=None, *args, device_id=None, **kwargs):
-        return init_process_group("gloo", *args, **kwargs)
-
-    return init

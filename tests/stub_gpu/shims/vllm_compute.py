@@ -31,6 +31,12 @@ def use_stub_runtime(cuda_wrapper):
     cuda_wrapper.CudaRTLibrary.__init__ = lambda self, so_file=None: load(self, "libcuda.so.1")
 
 
+def use_torch_embedding(vocab_parallel_embedding):
+    """Under tensor parallelism it has a kernel of its own."""
+    never = property(lambda _: False, lambda *_: None)
+    vocab_parallel_embedding.VocabParallelEmbedding.use_fused_embedding = never
+
+
 def use_torch_top_k(topk_topp_triton):
     """The Triton kernel asks for its own compiled form."""
     topk_topp_triton.is_supported = lambda *_: False

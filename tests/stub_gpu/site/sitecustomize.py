@@ -10,12 +10,15 @@ IN_BOTH_MODES = {"vllm.distributed.device_communicators.cuda_wrapper": "vllm_com
 SHIMS = {
     "compute": {
         "torch": "aten:compute_on_cpu",
+        "torch.distributed": "collectives:use_gloo_for_nccl",
+        "deepspeed.comm.torch": "collectives:treat_gloo_as_nccl",
         "triton.runtime.interpreter": "interpreter:complete",
         "torch._inductor.choices": "inductor:use_large_tiles",
         "torch._inductor.runtime.triton_heuristics": "inductor:use_large_blocks",
         "vllm.engine.arg_utils": "vllm_compute:choose_kernels",
         "vllm.v1.sample.ops.topk_topp_triton": "vllm_compute:use_torch_top_k",
         "vllm.v1.worker.gpu.warmup": "vllm_compute:skip_warm_up",
+        "vllm.model_executor.layers.vocab_parallel_embedding": "vllm_compute:use_torch_embedding",
         "vllm._custom_ops": "vllm_experts:stand_in",
     },
     "count": {
