@@ -12,6 +12,7 @@ from lightning_rollout.errors import EngineError
 from lightning_rollout.weights import vllm_adapter
 from lightning_rollout.weights.broadcast import Channel
 from lightning_rollout.weights.staging import WeightReceiver
+from lightning_rollout.weights.vllm_plan import Contents, PlannedLoad
 
 
 def _repack_for_cpu_kernels(model: Any) -> None:
@@ -28,7 +29,7 @@ def _without_adapter_wrappers(names: set[str]) -> set[str]:
 
 
 class StagingWorkerExtension:
-    """vLLM mixes this into its worker class. The calls used here are the same from 0.32 to 0.36."""
+    """vLLM mixes this into its worker class."""
 
     device: torch.device
     rank: int
@@ -36,6 +37,9 @@ class StagingWorkerExtension:
     model_config: Any
     model_runner: Any
     reload_weights: Any
+    _rollout_syncs = 0
+    _rollout_plan: PlannedLoad | None = None
+    _rollout_written: set[str] | None = None
 
     def rollout_listen(self) -> str:
         self._rollout_receiver: Any = WeightReceiver(self.device)
@@ -52,7 +56,7 @@ class StagingWorkerExtension:
             model = self.get_model()
             written = self._rollout_reload(model)
             # A quantised model has scales that vLLM computes itself.
-            if written is not None and self.model_config.quantization is None:
+            if written is not None and not self._rollout_plan and self.model_config.quantization is None:
                 names = {name for name, _ in model.named_parameters()}
                 unwritten = sorted(_without_adapter_wrappers(names) - _without_adapter_wrappers(written))
                 if unwritten:
@@ -75,15 +79,30 @@ class StagingWorkerExtension:
 
     def _rollout_reload(self, model: Any) -> set[str] | None:
         """Returns the names that were written, which `reload_weights` itself would only warn about."""
-        load_weights, results = model.load_weights, []
+        load_weights = model.load_weights
 
-        def load_and_keep_names(weights: Any) -> Any:
-            results.append(load_weights(weights))
-            return results[-1]
+        def load(weights: Iterator[tuple[str, torch.Tensor]]) -> set[str] | None:
+            with mock.patch.object(model, "load_weights", load_weights):
+                if self._rollout_syncs == 1:
+                    self._rollout_plan = PlannedLoad.of(model, self._rollout_contents, self.device)
+                if self._rollout_plan:
+                    self._rollout_plan.load(model, self._rollout_receiver.receive)
+                else:
+                    self._rollout_written = load_weights(weights)
+            return self._rollout_written
 
-        weights = self._rollout_receive()
-        with mock.patch.object(model, "load_weights", load_and_keep_names):
+        weights = self._rollout_noting_contents(self._rollout_receive())
+        with mock.patch.object(model, "load_weights", load):
             self.reload_weights(weights_iterator=weights)
-        if unread := next(weights, None):
+        if not self._rollout_plan and (unread := next(weights, None)):
             raise EngineError(f"vLLM stopped reading weights before {unread[0]!r}.")
-        return results[-1]
+        self._rollout_syncs += 1
+        return self._rollout_written
+
+    def _rollout_noting_contents(
+        self, weights: Iterator[tuple[str, torch.Tensor]]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        self._rollout_contents: Contents = {}
+        for name, weight in weights:
+            self._rollout_contents[name] = (weight.dtype, tuple(weight.shape))
+            yield name, weight

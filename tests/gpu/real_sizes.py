@@ -30,21 +30,20 @@ def config_of(name):
 
 
 def save_empty_model(folder, config, loader, dtype=torch.float32):
-    """The weights are zeros, in a file that is all hole."""
+    """The weights are zeros, in files that are all hole."""
     with torch.device("meta"):
         model = loader.from_config(config, dtype=dtype)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
-    entries, end = {}, 0
+    files = {name: f"{name}.safetensors" for name, _ in model.named_parameters()}  # one would be too large to map
     for name, weight in model.named_parameters():
         kind = {torch.float32: "F32", torch.bfloat16: "BF16"}[dtype]
-        entries[name] = {"dtype": kind, "shape": list(weight.shape), "data_offsets": [end, end + weight.nbytes]}
-        end += weight.nbytes
-    header = json.dumps(entries).encode()
-    header = header.ljust(math.ceil(len(header) / 8) * 8)
-    with open(Path(folder, "model.safetensors"), "wb") as file:
-        file.write(struct.pack("<Q", len(header)) + header)
-        file.truncate(file.tell() + end)
+        header = json.dumps({name: {"dtype": kind, "shape": list(weight.shape), "data_offsets": [0, weight.nbytes]}})
+        header = header.ljust(math.ceil(len(header) / 8) * 8).encode()
+        with open(Path(folder, files[name]), "wb") as file:
+            file.write(struct.pack("<Q", len(header)) + header)
+            file.truncate(file.tell() + weight.nbytes)
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
 def save_tokenizer(folder, texts):

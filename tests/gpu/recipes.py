@@ -18,6 +18,8 @@ import httpx
 import lightning as L
 import torch
 from torch import distributed
+from torch.distributed.checkpoint.utils import _DistWrapper
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -228,13 +230,17 @@ class Echo(Ranks):
 @contextmanager
 def first_of_eight_ranks():
     """Torch's fake process group allocates what a real one does, and moves nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def alone(*_):
+        return _DistWrapper(None, use_dist=False, coordinator_rank=0)
 
     distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     with (
         mock.patch.dict("os.environ", NODE_RANK="0", LOCAL_RANK="0"),
         mock.patch("lightning_rollout.ranks._team", lambda *_: Echo()),
         # The checkpoint has this rank's shards alone.
+        mock.patch("torch.distributed.checkpoint.state_dict_saver._DistWrapper", alone),
+        mock.patch("torch.distributed.checkpoint.state_dict_loader._DistWrapper", alone),
         mock.patch("torch.distributed.checkpoint.default_planner._validate_global_plan", lambda *_: []),
     ):
         yield

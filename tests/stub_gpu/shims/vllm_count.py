@@ -32,3 +32,10 @@ def sample_one_token(async_utils):
 
     output.__init__ = begin_with_none_rejected
     output.get_output = finish_with_one_token
+
+
+def keep_every_image(idefics3):
+    """It would take them all for padding."""
+    model = idefics3.Idefics3Model
+    encode = model.image_pixels_to_features
+    model.image_pixels_to_features = lambda *args, **kwargs: encode(*args, **kwargs | {"remove_padding": False})

@@ -26,6 +26,7 @@ SHIMS = {
         "vllm.v1.sample.ops.topk_topp_triton": "vllm_count:skip_triton_kernels",
         "vllm.lora.ops.triton_ops.lora_kernel_metadata": "vllm_count:skip_adapter_lookup",
         "vllm.v1.worker.gpu.async_utils": "vllm_count:sample_one_token",
+        "vllm.model_executor.models.idefics3": "vllm_count:keep_every_image",
     },
 }
 
