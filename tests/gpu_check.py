@@ -35,6 +35,7 @@ CHECKS = {
     "hub-kernels": (gradients.check_hub_kernels, ("a GPU", "kernels")),
     "sleep-transformers": (partial(engines.check_sleep_and_sync, make_engine=TransformersEngine), ()),
     "learning-transformers": (partial(training.check_learning, make_engine=TransformersEngine), ()),
+    "accumulation": (training.check_accumulation, ("a GPU",)),
     "offload": (training.check_offload, ("a GPU",)),
     "fsdp": (partial(sharding.check_strategies, cases=TORCH_CASES), ()),
     "zero": (partial(sharding.check_strategies, cases=ZERO_CASES), ("deepspeed",)),

@@ -20,7 +20,7 @@ JOBS = [
     (Machine(cards=2), ["zero"]),
     (Machine(), ["example", "adapter", "routing"]),
     (Machine(), ["transfer", *GRADIENTS, "many-models", "hub-kernels"]),
-    (Machine(), ["sleep-transformers", "learning-transformers", "offload"]),
+    (Machine(), ["sleep-transformers", "learning-transformers", "accumulation", "offload"]),
     (Machine("count"), ["launches", "syncs"]),
 ]
 RECIPES = "dapo_math gsm8k_lora 7b gsm8k calculator colours endpoint last_word ppo_sentiment recall".split()

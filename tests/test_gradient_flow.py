@@ -43,7 +43,7 @@ def test_a_function_without_a_backward_pass_is_found(transformers_engine, monkey
 def test_an_operator_that_autograd_does_not_know_is_found(transformers_engine):
     model = tiny.make_model()
     model.model.layers[0].post_attention_layernorm.forward = torch.ops.rollout_tests.double
-    with pytest.raises(InputError, match="through model.layers.0.post_attention_layernorm"):
+    with pytest.raises(InputError, match=r"through model.layers.0.post_attention_layernorm"):
         fit(transformers_engine, make_module(model))
 
 
@@ -55,7 +55,7 @@ def test_a_kernel_that_only_a_validation_swaps_in_is_found_before_any_validation
 
     model = tiny.make_model()
     model.train = train
-    with pytest.raises(InputError, match="through model.norm"):
+    with pytest.raises(InputError, match=r"through model.norm"):
         fit(transformers_engine, make_module(model), num_sanity_val_steps=0)
 
 

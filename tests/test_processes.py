@@ -206,6 +206,14 @@ def test_a_broken_vllm_is_an_error_and_no_fallback(tmp_path, monkeypatch):
         fit("auto")
 
 
+def test_a_failed_start_of_vllm_shows_its_root_cause(monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # as on a GPU, where the cause is in another process
+    with pytest.raises(EngineError, match="See root cause above") as failure:
+        VLLMEngine(kv_cache_memory_bytes=1 << 15).start(tiny.make_model().to(tiny.DEVICE), 512)
+    causes = failure.value.__notes__[0].partition("usually the cause:\n")[2].splitlines()
+    assert "ValueError" in causes[0] and "KV cache" in causes[0]
+
+
 def test_a_wrong_vllm_argument_is_named():
     with pytest.raises(InputError, match="logprobs_mode"):
         VLLMEngine(logprobs_mode="raw_logprobs")

@@ -85,7 +85,9 @@ def test_an_imported_name_takes_what_we_give_it(name):
             assert find(module, node.attr) if definition is None else node.attr in members(module, name)
         if not isinstance(node, ast.Call) or ast.unparse(node.func).partition(".")[0] != name:
             continue
-        if isinstance(definition, ast.FunctionDef):
+        if definition is None:  # a module
+            assert_accepts(find(module, node.func.attr)[1], node)
+        elif isinstance(definition, ast.FunctionDef):
             assert_accepts(definition, node)
         elif method := members(module, name).get(getattr(node.func, "attr", "__init__")):
             assert_accepts(method, node, 1)

@@ -71,7 +71,8 @@ def run_example(module="", rollout="", trainer="devices=1", **names):
         "[correct]": "[correct, even_tokens]",
         "num_generations=8": "num_generations=4",
         "max_completion_length=512": f"max_completion_length={4 if ON_THE_STUB else 32}, {rollout}",
-        "callbacks=[rollout]": "callbacks=[rollout, run, *watchers], enable_progress_bar=False, enable_model_summary=False",
+        "callbacks=[rollout]": "callbacks=[rollout, run, *watchers]",
+        'precision="bf16-mixed"': 'precision="bf16-mixed", enable_progress_bar=False, enable_model_summary=False',
         "max_steps=200": f"max_steps=3, val_check_interval=2, {trainer}",
     }
     for old, new in changes.items():

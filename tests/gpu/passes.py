@@ -57,7 +57,7 @@ def count_passes(model, microbatches):
 
 
 def check_launches(device):
-    """For a step of the gsm8k recipe. The control has 4,096 tokens in a micro-batch and an unfused head, as 0.2.0 had."""
+    """For a step of the gsm8k recipe. The control has 4,096 tokens in a micro-batch, and an unfused head."""
     model, optimizer, budget = readied(config_of("Qwen/Qwen2.5-0.5B-Instruct"))
     samples = gsm8k_rollout(64)
     tokens = sum(len(sample.turns[0].token_ids) for sample in samples)

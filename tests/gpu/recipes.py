@@ -1,7 +1,7 @@
 """The shipped recipes at their real sizes and settings: do they fit the card? For the stub's mode "count".
 
-vLLM runs with its compiler and CUDA graphs, and samples two tokens for each request. The rest of each completion is made
-up, so that the trainer gets sequences of every length that the recipe allows.
+vLLM runs with its compiler and CUDA graphs, and samples two tokens for each request. The rest of each completion is
+made up, so that the trainer gets sequences of every length that the recipe allows.
 """
 
 import ctypes
@@ -71,9 +71,14 @@ class Watcher(L.Callback):
     def __init__(self):
         self.validated_with_gradients = self.runs_out = False
         self.counts = []
+        self.fragmented = 0
 
     def on_validation_start(self, trainer, module):
         self.validated_with_gradients |= any(weight.grad is not None for weight in module.parameters())
+
+    def on_validation_end(self, *_):
+        """The cache was emptied for the engine's wake."""
+        self.fragmented = max(self.fragmented, torch.cuda.memory_reserved() - torch.cuda.memory_allocated())
 
     def on_before_optimizer_step(self, *_):
         self.counts.append(Counts.now(all_processes=True))
@@ -93,7 +98,7 @@ class Watcher(L.Callback):
 
 
 def check_recipe(device, name, one_of_eight=False):
-    """Three steps of two batches, with a validation between two of those, then a checkpoint and a step after a resume."""
+    """Three steps of two batches, a validation between two of those, a checkpoint, and a step after a resume."""
     compute_integers_on_cpu()
     overrides = [f"experiment={name}", *OVERRIDES[name], "trainer.enable_progress_bar=false"]
     overrides += ONE_OF_EIGHT if one_of_eight else []
@@ -108,12 +113,14 @@ def check_recipe(device, name, one_of_eight=False):
         write_inputs(settings_of(*overrides))
         first = run(overrides, steps)
         second = run(overrides, steps + 1, "checkpoints/last.ckpt")
-    total = torch.cuda.mem_get_info(device)[1]
+    peak, total = max(first.peak, second.peak), torch.cuda.mem_get_info(device)[1]
     moved = first.counts[-1].since(first.counts[-2]).bytes_to_host
-    finding = f"{max(first.peak, second.peak) / GIB:.1f} of {total / GIB:.1f} GiB at the peak, with {first.budget} tokens in a micro-batch"
-    finding += (
-        f"; {moved / GIB:.2f} GiB go to the host in a step (at sleep level 1: {first.moved_at_level_1 / GIB:.2f})"
+    finding = (
+        f"{peak / GIB:.1f} of {total / GIB:.1f} GiB at the peak, with {first.budget} tokens in a micro-batch; "
+        f"{first.fragmented / GIB:.2f} fragmented at a wake; "
+        f"{moved / GIB:.2f} go to the host in a step (at sleep level 1: {first.moved_at_level_1 / GIB:.2f})"
     )
+    require(first.fragmented < GIB, finding)
     require(len(first.counts) == steps and len(second.counts) == 1, "the resumed run did not take just the next step")
     require(first.validated_with_gradients or not accumulates, "no validation fell between accumulated batches")
     return require(

@@ -1,8 +1,11 @@
 import statistics
 import tempfile
+from contextlib import closing
+from unittest import mock
 
 import torch
 
+from lightning_rollout import TransformersEngine
 from lightning_rollout.memory import release_cached_memory
 from tests import tiny
 from tests.gpu import MIB, ON_THE_STUB, require
@@ -23,6 +26,35 @@ def check_learning(device, make_engine):
     unrewarded = statistics.mean(token >= tiny.VOCABULARY - 15 for token in last_tokens)
     finding = f"reward {before:.2f} to {after:.2f} (as many other tokens: {unrewarded:.2f})"
     return require(after > before + 0.4 and unrewarded < 0.2, finding)
+
+
+def check_accumulation(device):
+    """On a full card, gradients wait on the host through a validation between accumulated batches, and come back.
+
+    In the control there is room, and they stay.
+    """
+
+    def run():
+        def note_gradients(completion_ids):
+            gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
+            on_card.append(sum(gradient.untyped_storage().nbytes() for gradient in gradients))
+            return tiny.low_tokens(completion_ids)
+
+        module, on_card = make_module(), []
+        data = {"val": tiny.make_rows(1), "prompts_per_step": 2}
+        rollout = {"reward_funcs": note_gradients, "max_completion_length": 3}
+        options = {"max_steps": 1, "accumulate_grad_batches": 2, "val_check_interval": 1, "num_sanity_val_steps": 0}
+        trained = fit(engine, module, data, rollout, accelerator="cuda", default_root_dir=folder, **options)
+        return trained.gradients[0], max(on_card)
+
+    with tempfile.TemporaryDirectory() as folder, closing(TransformersEngine()) as engine:
+        engine.start(tiny.make_model().to(device), 64)
+        expected, staying = run()
+        with mock.patch("lightning_rollout.training.colocation.free_bytes", lambda _: 0):
+            gradient, left = run()
+    error = tiny.relative_error(gradient, expected)
+    finding = f"{left} bytes of gradients stay, and their relative error is {error:.0e} (with room: {staying} stay)"
+    return require(left == 0 < staying and error < 1e-5, finding)
 
 
 def check_offload(device):

@@ -1,4 +1,4 @@
-"""Torch in place of the four C++ kernels around vLLM's Triton experts. Each writes into the tensors that it is given."""
+"""Torch in place of the four C++ kernels around vLLM's Triton experts. Each writes into its arguments."""
 
 import warnings
 
