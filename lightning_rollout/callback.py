@@ -1,7 +1,7 @@
 """The callback that decides when the engine starts, wakes, generates, sleeps and stops."""
 
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -69,7 +69,9 @@ class RolloutCallback(Callback):
         val_num_generations: Samples for each validation prompt.
         val_temperature: 0 is greedy.
         val_max_completion_length: By default, `max_completion_length`.
-        pass_reward: The reward at which a validation sample counts towards pass@k.
+        main_reward: The name of the reward that decides pass@k and dynamic sampling, or a dict of names by data set.
+            By default "math" or "exact_match" if there is one, and otherwise the sum of all.
+        pass_reward: The value of that at which a validation sample counts towards pass@k.
         reward_timeout: Seconds for one call of a reward.
         isolate: Whether sync rewards and tools run in worker processes. By default, those that keep no state do.
         max_failure_ratio: The run stops when more than this share of episodes, tool calls or a reward's calls fail.
@@ -107,6 +109,7 @@ class RolloutCallback(Callback):
         val_top_p: float = 1.0,
         val_top_k: int = 0,
         val_max_completion_length: int | None = None,
+        main_reward: str | Mapping[str, str] | None = None,
         pass_reward: float = 1.0,
         reward_timeout: float | None = 120.0,
         isolate: bool | None = None,
@@ -132,6 +135,7 @@ class RolloutCallback(Callback):
         limits = Limits(max_turns, max_context_length, tool_timeout, episode_timeout, max_failure_ratio)
         self._scorer = Scorer(make_rewards(reward_funcs, reward_weights), reward_timeout, isolate, max_failure_ratio)
         self._player = Player(workflow, tools, environment_factory, limits, isolate)
+        self._scorer.choose_main_reward(main_reward, self._player.gives_rewards, pass_reward)
         self._reporter = Reporter(max_logprob_gap, pass_reward, log_completions_every_n_steps)
         self.generation: Generation | None = None  # from `setup` on
         self._serving: Serving | None = None
@@ -158,7 +162,8 @@ class RolloutCallback(Callback):
         completion = max(self.sampling.max_tokens, self.val_sampling.max_tokens)
         max_model_len = fit_lengths(data, stage, policy, self._player, self.engine, completion)
         self.sampling, self.val_sampling = (
-            replace(sampling, stop_ids=policy.codec.stop_ids) for sampling in (self.sampling, self.val_sampling)
+            replace(sampling, stop_ids=self._player.renderer.stop_ids)
+            for sampling in (self.sampling, self.val_sampling)
         )
         seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
         parts = (policy, self.engine, self._player, self._scorer)

@@ -71,7 +71,7 @@ class Collector:
     async def probe(self, order: Order) -> list[Completion]:
         """A few tokens from each engine, which are fresh even if all that will be trained on is not."""
         sampling = replace(order.sampling, max_tokens=min(order.sampling.max_tokens, _PROBE_TOKENS))
-        prompt_ids, step = self._player.dialogue.codec.encode_text("The")[-1:], order.trainer_state.global_step
+        prompt_ids, step = self._player.renderer.codec.encode_text("The")[-1:], order.trainer_state.global_step
         requests = [Request(prompt_ids, sampling, derive_seed(order.seed, step, one)) for one in range(_PROBES)]
         return await self._pool.ask_each(requests)
 
@@ -110,6 +110,7 @@ class Collector:
             return episode
 
         group.episodes = await asyncio.gather(*map(play, range(order.num_generations)))
+        self._player.settle(group, is_only_source=not self._scorer.rewards)
         await self._scorer.score(group, order.trainer_state, self._loop.run_in_caller)
         self._player.release(group)
         await self.complete(group, order.sampling, order.training)

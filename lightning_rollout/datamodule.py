@@ -1,6 +1,7 @@
 """The DataModule that reads prompts and yields the experiences generated from them."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from typing_extensions import override
 
-from lightning_rollout.chat.codec import ChatFormat, Codec
+from lightning_rollout.chat.codec import Codec
+from lightning_rollout.chat.renderer import ChatFormat, Renderer
 from lightning_rollout.data.order import PromptOrder
 from lightning_rollout.data.sets import Sets, load_sets
 from lightning_rollout.data.sources import Table, hold_out
@@ -102,10 +104,9 @@ class RolloutDataModule(LightningDataModule):
     def tokenize(self, codec: Codec, room: float, entry_point: str = "fit", form: ChatFormat | None = None) -> int:
         """Keeps the prompts of at most `room` tokens, and returns the length of the longest."""
         limit = min(room, self.max_prompt_length or room)
+        renderer = Renderer(codec, form or self.format)
         self.prompts = {
-            stage: [
-                self._fitting_prompts(name, table, codec, form or self.format, limit) for name, table in tables.items()
-            ]
+            stage: [self._fitting_prompts(name, table, renderer, limit) for name, table in tables.items()]
             for stage, tables in self.tables_for(entry_point).items()
         }
         return max((len(one.token_ids) for sets in self.prompts.values() for own in sets for one in own), default=0)
@@ -147,11 +148,11 @@ class RolloutDataModule(LightningDataModule):
             raise InputError("RolloutDataModule needs a RolloutCallback among the Trainer's `callbacks`.")
         return self.trainer, self.rollouts
 
-    def _fitting_prompts(self, name: str, table: Table, codec: Codec, form: ChatFormat, limit: float) -> list[Prompt]:
+    def _fitting_prompts(self, name: str, table: Table, renderer: Renderer, limit: float) -> list[Prompt]:
         if (key := table.prompt_key) is None:
             return [Prompt(index, [], row, (), source=name) for index, row in table.rows.items()]
-        encoded = dict(zip(table.rows, codec.encode(table.rows, key, form, table.name), strict=True))
-        if too_long := [f"row {index + 1} ({len(ids)})" for index, (ids, _) in encoded.items() if len(ids) > limit]:
+        encoded = renderer.render_rows(table.rows, key, table.name)
+        if too_long := [f"row {one.index + 1} ({len(one.token_ids)})" for one in encoded if len(one.token_ids) > limit]:
             message = (
                 f"{len(too_long)} of {len(encoded)} prompts in {table.name} are over {limit} tokens, the most that "
                 f"`max_prompt_length`, `max_completion_length` and the context allow: {', '.join(too_long[:10])}"
@@ -160,8 +161,4 @@ class RolloutDataModule(LightningDataModule):
             if len(too_long) == len(encoded):
                 raise InputError(message)
             warnings.warn(f"{message} They are left out.", stacklevel=1)
-        return [
-            Prompt(index, table.rows[index][key], table.rows[index], ids, source=name, images=images)
-            for index, (ids, images) in encoded.items()
-            if len(ids) <= limit
-        ]
+        return [replace(prompt, source=name) for prompt in encoded if len(prompt.token_ids) <= limit]

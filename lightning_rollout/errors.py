@@ -1,6 +1,7 @@
 """The errors that a user can act on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -64,6 +65,14 @@ class DiskFullError(RolloutError, OSError):
 def with_notes(error: BaseException) -> str:
     """The notes hold the end of an engine's log."""
     return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
+@contextmanager
+def naming_row(source: str, index: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}, row {index + 1}: {error}") from error
 
 
 def require_positive(name: str, value: object) -> None:

@@ -1,15 +1,35 @@
 """Finds the function that a name in a config stands for, and tells its kind."""
 
 import inspect
+import os
 import pkgutil
 import sys
+from importlib import import_module, invalidate_caches
+from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
 from lightning_rollout.errors import InputError
 
-USER_FILE = "user_file_"  # begins the module name of a file that is loaded here
+# A user's file is a module in a package whose name spells out its folder. It can then import its neighbours, and a
+# process that it spawns can import it: Python finds the package through this module.
+USER_FILE = f"{__name__}.folder_"
+__path__: list[str] = []
+
+
+class _FolderFinder:
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        encoded = name.removeprefix(USER_FILE)
+        if encoded == name or "." in encoded:
+            return None
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [os.fsdecode(bytes.fromhex(encoded))]
+        return spec
+
+
+sys.meta_path.append(_FolderFinder)
 
 
 def find(name: Any, kind: str) -> Any:
@@ -31,7 +51,11 @@ def is_async(function: Any) -> bool:
 
 def _load(file: Path) -> Any:
     """Once, so that tools and rewards from one file share its state."""
-    name = USER_FILE + file.stem
+    folder = str(file.resolve().parent)
+    name = f"{import_module(USER_FILE + os.fsencode(folder).hex()).__name__}.{file.stem}"
+    if folder not in sys.path:
+        sys.path.append(folder)  # last, so that a `math_verify.py` there does not hide the library
+    invalidate_caches()
     identity = (file.resolve(), file.read_bytes())
     if getattr(sys.modules.get(name), "__loaded_from__", None) != identity:
         spec: Any = spec_from_file_location(name, file)

@@ -39,7 +39,7 @@ def checked_data(trainer: Trainer, stage: str, scorer: Scorer, player: Player) -
         raise InputError("RolloutCallback needs a RolloutDataModule: call `fit(model, datamodule=...)`.")
     for tables in data.tables_for(stage).values():
         for name, table in tables.items():
-            scorer.check(name, table.name, table.columns)
+            scorer.check(name, table.name, table.columns, table.rows)
             player.check(table)
     return data
 
@@ -72,7 +72,7 @@ def fit_lengths(
             f"`max_completion_length` {completion} leaves a prompt no room in a context of {context}"
             + (f", of which the tools take {for_tools}." if for_tools else ".")
         )
-    longest = data.tokenize(policy.codec, context - completion - for_tools, stage, player.dialogue.form) + for_tools
+    longest = data.tokenize(policy.codec, context - completion - for_tools, stage, player.renderer.form) + for_tools
     if player.workflow or data.endpoint:
         return player.choose_context(context, longest, completion)
     return longest + completion

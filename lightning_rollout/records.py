@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,10 @@ from torch import Tensor
 
 from lightning_rollout.errors import InputError, require_count
 
-Messages = list[dict[str, Any]]
+Message = dict[str, Any]
+Messages = list[Message]
+Schema = dict[str, Any]  # of a tool: {"type": "function", "function": {"name", "description", "parameters"}}
+WORKFLOW_SCORE = "workflow"  # the name of the reward that a workflow gives
 NO_ENGINE = -1  # sampled the filler that evens out ranks
 
 
@@ -80,6 +83,9 @@ class Prompt:
     epoch: int = 0
     source: str = ""  # its data set's name, if there are several
     images: Images | None = None
+    messages: Messages | None = None  # as the model reads them, with the system prompt; None for plain text
+    tools: Sequence[Schema] = ()  # from the row
+    ending: str = ""  # of its text, by which a reply is parsed
 
     @property
     def text(self) -> str:
@@ -110,19 +116,41 @@ class Completion:
         return versions
 
 
+class Verbatim(NamedTuple):
+    """A reply with `<think>` tags, to the character."""
+
+    prefilled: str  # the opening tag, if the prompt ended with it
+    text: str
+
+
 @dataclass(slots=True)
 class Episode:
+    """What was sampled, said and scored. Every kind of reward reads its own view of this: see rewards/views.py."""
+
     turns: list[Completion]  # none, if a workflow ended before it generated
-    text: str  # of the last reply
+    text: str  # of the last reply, with its thinking
     scores: dict[str, float | None] = field(default_factory=dict)  # by reward name; None: does not apply
     extras: dict[str, Any] = field(default_factory=dict)  # columns that the rewards logged
     reward: float | None = None  # weighted sum; None: unscored
     advantage: float = 0.0
-    messages: Messages | None = None  # of a workflow: the chat that its last call ended, without the prompt
+    messages: Messages | None = None  # what followed the prompt, with thinking, content and tool calls apart
     step_rewards: dict[int, float] = field(default_factory=dict)  # by turn; they are also part of `scores`
     cut_short: bool = False  # by a limit on turns or on the context
     failure: str | None = None  # why a workflow did not finish
     environment: Any = None  # until the rewards have seen it
+    prompt: str | Messages | None = None  # what `messages` follow, if a workflow chose that
+    observation: Any = None  # what an environment added to the row's prompt
+    tools: Sequence[Schema] = ()  # that the model was offered
+    verbatim: dict[int, Verbatim] = field(default_factory=dict)  # by place in `messages`
+    gaps: dict[int, Sequence[int]] = field(default_factory=dict)  # by turn: the ids since the reply before it
+    response: str | None = None  # `response_ids` without special tokens, unless that is `text`
+    trl_thinking_key: str | None = None  # where TRL would put the thinking; None: in the content
+    main_reward: str | None = None  # the name of the score that says whether it succeeded; None: their sum
+
+    @property
+    def outcome(self) -> float | None:
+        """What pass@k and dynamic sampling go by."""
+        return self.reward if self.main_reward is None else self.scores.get(self.main_reward)
 
     @property
     def finish_reason(self) -> str:
@@ -133,6 +161,15 @@ class Episode:
     @property
     def token_ids(self) -> list[int]:
         return [token for turn in self.turns for token in turn.token_ids]
+
+    @property
+    def response_ids(self) -> list[int]:
+        """The sampled ids, with what tools and users said between the turns."""
+        ids: list[int] = []
+        for place, turn in enumerate(self.turns):
+            ids += self.gaps.get(place, ())
+            ids += turn.token_ids
+        return ids
 
     @property
     def num_tokens(self) -> int:
@@ -148,6 +185,10 @@ class Group:
     @property
     def varies(self) -> bool:
         return len({episode.reward for episode in self.episodes} - {None}) > 1
+
+    @property
+    def outcome_varies(self) -> bool:
+        return len({episode.outcome for episode in self.episodes if episode.reward is not None} - {None}) > 1
 
 
 @dataclass

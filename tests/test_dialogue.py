@@ -4,10 +4,10 @@ import copy
 from importlib.resources import files
 
 import pytest
+from lightning_rollout.chat.dialogue import Dialogue, Histories
 from transformers import AutoTokenizer
 
 from lightning_rollout.chat.codec import ChatFormat, Codec
-from lightning_rollout.chat.dialogue import Dialogue, Histories
 from lightning_rollout.chat.text_stream import TextStream
 from lightning_rollout.errors import InputError
 from lightning_rollout.records import Completion

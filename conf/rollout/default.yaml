@@ -22,6 +22,7 @@ val_temperature: 0.0
 val_top_p: 1.0
 val_top_k: 0
 val_max_completion_length: null
+main_reward: null
 pass_reward: 1.0
 reward_timeout: 120.0
 isolate: null

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import torch
 
 from lightning_rollout.background import BackgroundLoop
-from lightning_rollout.chat.codec import Codec
+from lightning_rollout.chat.codec import Codec, encode_rendered
 from lightning_rollout.records import Completion, Episode, Group, Prompt
-from lightning_rollout.rewards.functions import answer_of
+from lightning_rollout.rewards.answers import answer_of
 from lightning_rollout.rewards.scorer import Scorer
 from lightning_rollout.services import Service, Site
 
@@ -19,12 +19,12 @@ def try_rewards(scorer: Scorer, prompt: Prompt, codec: Codec, has_environments: 
     """Returns lines to print. Raises if a reward fails."""
     answer = answer_of(prompt.columns)
     texts = [_WRONG] if answer is None else [str(answer[0] if isinstance(answer, list) and answer else answer), _WRONG]
-    turns = [Completion(prompt.token_ids, codec.encode_rendered(text).tolist(), [], "stop", 0) for text in texts]
+    turns = [Completion(prompt.token_ids, list(ids), [], "stop", 0) for ids in encode_rendered(codec.tokenizer, texts)]
     group = Group(prompt, [Episode([turn], text) for turn, text in zip(turns, texts, strict=True)])
     rewards = [reward for reward in scorer.rewards if reward.applies_to(prompt.source)]
     if has_environments:
         return [f"{reward.name}: not called, since it may need a played episode's environment" for reward in rewards]
-    state, cpu = SimpleNamespace(global_step=0, max_steps=1, epoch=0), torch.device("cpu")
+    state, cpu = SimpleNamespace(global_step=0, max_steps=1, epoch=0.0, num_train_epochs=1), torch.device("cpu")
     with ExitStack() as cleanup:
         loop = cleanup.enter_context(closing(BackgroundLoop()))
         cleanup.callback(loop.call, scorer.close)

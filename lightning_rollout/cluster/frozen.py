@@ -64,6 +64,9 @@ class _OnRay(Service):
 class RayRewardModel(_OnRay):
     """A `RewardModel`, whose arguments it takes, on `gpus` of a Ray cluster."""
 
+    reads_conversation = True
+    max_calls = 2  # the actor takes one at a time, and waiting for it must not count towards `reward_timeout`
+
     def __init__(
         self, name: str | os.PathLike[str], address: str | None = None, gpus: float = 1, **options: Any
     ) -> None:
@@ -71,8 +74,8 @@ class RayRewardModel(_OnRay):
         self.__name__ = model.__name__
         super().__init__(partial(_placed, model), address, gpus)
 
-    async def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
-        return list(await self._actor.call.remote(prompts, completions))
+    async def __call__(self, prompts: list[Any], completions: list[Any], tools: list[Any] | None = None) -> list[float]:
+        return list(await self._actor.call.remote(prompts, completions, tools))
 
 
 class RayReference(_OnRay, ReferenceService):

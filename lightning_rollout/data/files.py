@@ -34,9 +34,30 @@ def _read_parquet(path: Path) -> list[Any]:
     from pyarrow import ArrowInvalid, parquet
 
     try:
-        return list(parquet.read_table(path).to_pylist())
+        table = parquet.read_table(path)
     except ArrowInvalid as error:
         raise InputError(f"{path} is not a Parquet file: {error}") from None
+    rows = list(table.to_pylist())
+    for column in table.schema:
+        if re.search(r"arrow\.json|map<", str(column.type)):
+            for row in rows:
+                row[column.name] = _as_written(row[column.name], column.type)
+    return rows
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Arrow gives its JSON type as text, and a map as a list of pairs."""
+    from pyarrow import types
+
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if types.is_map(kind):
+        return {key: _as_written(one, kind.item_type) for key, one in value}
+    if types.is_struct(kind):
+        return {field.name: _as_written(value[field.name], field.type) for field in kind}
+    return [_as_written(one, kind.value_type) for one in value] if isinstance(value, list) else value
 
 
 def _read_json(text: str, path: Path) -> Iterator[Any]:

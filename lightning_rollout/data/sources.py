@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lightning_rollout.chat.messages import read_prompt
 from lightning_rollout.data.files import SUFFIXES, read_file
-from lightning_rollout.errors import InputError, did_you_mean
+from lightning_rollout.errors import InputError, did_you_mean, naming_row
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
@@ -53,11 +54,9 @@ def load_table(
     blank = dict.fromkeys(columns)
     for index, row in table.rows.items():
         row = table.rows[index] = blank | row | {alias: row.get(column) for alias, column in aliases.items()}
-        if prompt_key is not None and not _is_prompt(row[prompt_key]):
-            raise InputError(
-                f"{name}, row {index + 1}: {prompt_key!r} must be text, or a list of messages with a 'role' and a "
-                f"'content', not {row[prompt_key]!r:.80}."
-            )
+        if prompt_key is not None:
+            with naming_row(name, index):
+                row[prompt_key] = read_prompt(row[prompt_key])
     return table
 
 
@@ -101,14 +100,3 @@ def _load_named(name: str, prompt_key: str | None, config: str | None, split: st
         raise InputError(
             f"{name!r} is not a file, and its {split!r} split could not be loaded as a data set: {error}"
         ) from error
-
-
-def _is_prompt(value: Any) -> bool:
-    if isinstance(value, list) and value:
-        return all(
-            isinstance(message, Mapping)
-            and isinstance(message.get("role"), str)
-            and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))
-            for message in value
-        )
-    return isinstance(value, str) and bool(value.strip())

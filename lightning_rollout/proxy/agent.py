@@ -42,7 +42,7 @@ class Agent:
             self._server, self._agents_loop = Server(Endpoint(port=0, max_requests=1 << 16)), BackgroundLoop()
             self._server.start(make_app(), self._callers.get)
         key = secrets.token_urlsafe(24)
-        self._callers[key] = Caller(generate, generate.speaker.dialogue.codec.tokenizer)
+        self._callers[key] = Caller(generate, generate.speaker.renderer.codec.tokenizer)
         try:
             arguments = (row, f"{self._server.url}/v1", key)
             if inspect.iscoroutinefunction(self._run):  # off the server's loop, which it might block while it waits

@@ -11,11 +11,11 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
+from lightning_rollout.chat.replies import Reply
 from lightning_rollout.errors import ContextFullError, EngineError, EpisodeOver, InputError
 from lightning_rollout.proxy import schema
 from lightning_rollout.proxy.guard import Refusal
 from lightning_rollout.proxy.replies import Answer
-from lightning_rollout.workflows.speaker import Reply
 
 Body = TypeVar("Body", bound=BaseModel)
 

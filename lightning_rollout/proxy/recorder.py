@@ -15,14 +15,15 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 
-from lightning_rollout.chat.dialogue import is_chat
+from lightning_rollout.chat.messages import is_chat
+from lightning_rollout.chat.replies import Reply
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.errors import EngineError, StoreError
 from lightning_rollout.proxy import schema
 from lightning_rollout.proxy.app import Caller, make_app, read
 from lightning_rollout.proxy.store import Store, StoredGroup
 from lightning_rollout.records import Completion
-from lightning_rollout.workflows.speaker import Reply, Speaker
+from lightning_rollout.workflows.speaker import Speaker, read_input
 
 T = TypeVar("T")
 _WRITE_DELAY = 0.2  # calls are written in batches, and always before a feedback is looked at
@@ -35,7 +36,7 @@ class Recorder:
     def __init__(self, speaker: Speaker, pool: Pool, store: Store, key: str, taken: int, retention: float) -> None:
         self._speaker, self._pool, self._store, self._key, self._retention = speaker, pool, store, key, retention
         self.taken, self._pruned_at = taken, -float("inf")
-        self._caller = Caller(self._generate, speaker.dialogue.codec.tokenizer, self._record)
+        self._caller = Caller(self._generate, speaker.renderer.codec.tokenizer, self._record)
         self._thread = ThreadPoolExecutor(1, "rollout-store")
         self._unwritten: list[tuple[str, Completion, str]] = []
         self._news = asyncio.Event()
@@ -98,7 +99,7 @@ class Recorder:
         opening = list(takewhile(lambda message: message["role"] != "assistant", prompt)) if is_chat(prompt) else prompt
         speaker = replace(self._speaker, sample=partial(self._pool.generate, route=hash(repr(opening))))
         try:
-            return await speaker.reply(prompt, secrets.randbits(56), *options)
+            return await speaker.reply(read_input(prompt), secrets.randbits(56), *options)
         except EngineError as error:
             self._fail(error)
             raise
@@ -106,7 +107,7 @@ class Recorder:
     def _record(self, call_id: str, reply: Reply) -> None:
         if not self._unwritten:
             asyncio.get_running_loop().call_later(_WRITE_DELAY, self._write)
-        self._unwritten.append((call_id, reply.completion, reply["content"]))
+        self._unwritten.append((call_id, reply.completion, reply.text))
 
     def _write(self) -> None:
         calls, self._unwritten = self._unwritten, []

@@ -6,8 +6,8 @@ import secrets
 import time
 from typing import Any
 
+from lightning_rollout.chat.replies import Reply
 from lightning_rollout.proxy import schema
-from lightning_rollout.workflows.speaker import Reply
 
 
 class Answer:

@@ -1,6 +1,5 @@
 """What requests may say. Fields that are not named here, such as `temperature` and `seed`, are ignored."""
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat, StrictInt
@@ -17,10 +16,6 @@ def _refused(*harmless: Any) -> Any:
         return value
 
     return AfterValidator(check)
-
-
-def _as_object(arguments: Any) -> Any:
-    return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
 
 
 def _as_list(value: Any) -> Any:
@@ -43,7 +38,7 @@ class _Image(BaseModel):
 
 class _Function(BaseModel):
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_as_object)]
+    arguments: str | dict[str, Any]
 
 
 class _ToolCall(BaseModel):
@@ -59,15 +54,17 @@ class _Message(BaseModel):
     tool_call_id: str | None = None
     tool_calls: list[_ToolCall] | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
 
     def for_model(self) -> dict[str, Any]:
         """An image leaves here as bytes, so that nothing in a request is ever taken for a path."""
         message = self.model_dump(exclude_none=True)
-        message["role"] = "system" if self.role == "developer" else self.role
+        message.setdefault("content", "")
         for part in message["content"] if isinstance(self.content, list) else ():
             if part["type"] == "image_url":
                 part |= {"type": "image", "image": from_data_url(part.pop("image_url")["url"])}
-        return {name: value for name, value in message.items() if value != [] or name == "content"}
+        return message
 
 
 class _ToolFunction(BaseModel):

@@ -5,6 +5,8 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lightning_rollout.chat.formats import THINK_TAGS
+from lightning_rollout.chat.messages import thinking_of
 from lightning_rollout.records import Episode, Group, as_json
 
 PHASES = ("wake", "sync", "generate", "reward", "sleep", "experience", "train")
@@ -85,7 +87,7 @@ def _text(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
     parts = [part.get("text") or "[image]" for part in content] if isinstance(content, list) else [str(content)]
     calls = [as_json(call.get("function", call)) for call in message.get("tool_calls") or ()]
-    return "\n".join(filter(None, [*parts, *calls]))
+    return THINK_TAGS.write(thinking_of(message)) + "\n".join(filter(None, [*parts, *calls]))
 
 
 def _shortened(text: str, room: int) -> str:

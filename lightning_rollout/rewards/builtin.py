@@ -1,27 +1,29 @@
 """The rewards that have short names. Each is an ordinary TRL reward function."""
 
 import re
-import threading
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 from typing import Any
+
+from lightning_rollout.rewards.answers import accepted_answers, final_text, whole_text
+from lightning_rollout.rewards.maths import gold_answers, is_right
 
 THINK_THEN_ANSWER = r"<think>(?:(?!</?think>).)*</think>(?:(?!</?think>).)+"
 
 
 def exact_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """1 if the completion is the answer, or one of a list of answers, apart from surrounding white space."""
+    """1 if what follows the thinking is the answer, or one of a list of answers, apart from surrounding white space."""
     return _best_match(completions, answer, lambda text, expected: float(text == expected))
 
 
 def similarity(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """From 0 to 1: the share of characters that the completion and the answer have in common, in order."""
+    """From 0 to 1: the share of characters that what follows the thinking and the answer have in common, in order."""
     return _best_match(completions, answer, lambda text, expected: SequenceMatcher(None, text, expected).ratio())
 
 
 def format_reward(completions: Sequence[Any], format_pattern: str = THINK_THEN_ANSWER, **_: Any) -> list[float]:
     """1 if the whole completion matches the regular expression."""
-    return [float(bool(re.fullmatch(format_pattern, _text(completion), re.DOTALL))) for completion in completions]
+    return [float(bool(re.fullmatch(format_pattern, whole_text(one).strip(), re.DOTALL))) for one in completions]
 
 
 def math_answer(
@@ -30,47 +32,23 @@ def math_answer(
     log_metric: Callable[[str, float], None] = lambda name, value: None,
     **_: Any,
 ) -> list[float | None]:
-    """1 if math-verify finds the completion's final answer equal to `answer`. None if that is not mathematics."""
-    from math_verify import parse, verify
-    from math_verify.errors import TimeoutException
-
-    # Its time limit is an alarm signal, which makes every call fail outside the main thread.
-    seconds = 5 if threading.current_thread() is threading.main_thread() else None
-    golds = {str(gold): parse(_as_latex(gold), parsing_timeout=seconds) for gold in answer if gold is not None}
+    """1 if the final answer, outside the thinking, equals `answer`. None if that is missing."""
     scores: list[float | None] = []
     for completion, expected in zip(completions, answer, strict=True):
-        gold, correct, failed = golds.get(str(expected)), False, False
-        # A worked solution ends in "#### 72", and models copy that.
-        text = re.sub(r"^####\s*(-?[\d.,]+)\s*\Z", r"\\boxed{\1}", _text(completion), flags=re.MULTILINE)
-        try:
-            given = parse(text, parsing_timeout=seconds, raise_on_error=True)
-            correct = bool(gold) and verify(gold, given, timeout_seconds=seconds, raise_on_error=True)
-        except (TimeoutException, Exception):  # such as 9^9^9^9: not shown to be right, and counted
-            failed = True
-        log_metric("rewards/math/unverifiable", float(failed))
-        scores.append(float(correct) if gold else None)
+        golds = gold_answers(expected)
+        verdict = is_right(final_text(completion), golds) if golds else False
+        log_metric("rewards/math/unverifiable", float(verdict is None))
+        scores.append(float(bool(verdict)) if golds else None)
     return scores
-
-
-def _as_latex(answer: Any) -> str:
-    text = str(answer).rpartition("####")[2].strip()
-    if isinstance(answer, float):
-        text = re.sub(r"e([+-]\d+)$", lambda exponent: rf"\times 10^{{{int(exponent[1])}}}", text)
-    return text if not text or "$" in text or "\\boxed" in text else f"\\boxed{{{text}}}"
-
-
-def _text(completion: Any) -> str:
-    return str(completion if isinstance(completion, str) else completion[-1]["content"]).strip()
 
 
 def _best_match(
     completions: Sequence[Any], answers: Sequence[Any], compare: Callable[[str, str], float]
 ) -> list[float | None]:
-    scores = []
-    for completion, answer in zip(completions, answers, strict=True):
-        accepted = [str(one).strip() for one in (answer if isinstance(answer, list) else [answer]) if one is not None]
-        scores.append(max((compare(_text(completion), one) for one in accepted if one), default=None))
-    return scores
+    return [
+        max((compare(final_text(completion), one) for one in accepted_answers(answer)), default=None)
+        for completion, answer in zip(completions, answers, strict=True)
+    ]
 
 
 BY_NAME: dict[str, Any] = {

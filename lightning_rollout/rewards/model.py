@@ -1,6 +1,7 @@
 """A Hugging Face sequence classifier as a reward."""
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,16 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
+from lightning_rollout.chat.codec import encode_rendered
+from lightning_rollout.chat.formats import JSON_IN_TAGS, THINK_TAGS
+from lightning_rollout.chat.messages import read_messages, text_of, thinking_of
+from lightning_rollout.chat.template import ChatTemplate
 from lightning_rollout.errors import InputError
-from lightning_rollout.records import Messages
+from lightning_rollout.records import Message, Messages, Schema
 
 
 class RewardModel:
-    """It reads the text with its own tokenizer, and loses the beginning of one that is too long for it.
+    """It reads the conversation in its own template, and loses the beginning of one that is too long for it.
 
     Args:
         name: A hub name or a folder.
@@ -22,6 +27,8 @@ class RewardModel:
         with_prompt: Whether it reads the prompt, or only the completion.
         batch_size: Texts in one pass.
     """
+
+    reads_conversation = True
 
     def __init__(
         self, name: str | os.PathLike[str], label: str | None = None, with_prompt: bool = True, batch_size: int = 8
@@ -39,7 +46,6 @@ class RewardModel:
         if label not in labels and (label is not None or len(labels) > 2):
             raise InputError(f"The reward model's `label` must be one of {labels}, not {label!r}.")
         self._label = labels.index(label) if label else len(labels) - 1
-        self._max_length = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 20))
         # A decoder finds each text's end by the padding token, so only its own may be used.
         pad = self._tokenizer.pad_token_id
         if pad is None or pad != getattr(config, "pad_token_id", None):
@@ -49,9 +55,27 @@ class RewardModel:
     def model(self) -> Any:
         return AutoModelForSequenceClassification.from_pretrained(self.name).eval().requires_grad_(False)
 
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer)
+
+    @cached_property
+    def _max_length(self) -> int:
+        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0
+        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
+        if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa counts positions from there
+            positions -= padding + 1
+        return int(min(self._tokenizer.model_max_length, positions if positions > 0 else 1 << 20))
+
     @torch.no_grad()
-    def __call__(self, prompts: list[str | Messages], completions: list[str | Messages]) -> list[float]:
-        encoded, scores = [self._encode(*pair) for pair in zip(prompts, completions, strict=True)], []
+    def __call__(
+        self,
+        prompts: list[str | Messages],
+        completions: list[str | Messages],
+        tools: list[Sequence[Schema]] | None = None,
+    ) -> list[float]:
+        conversations = zip(prompts, completions, tools or [()] * len(prompts), strict=True)
+        encoded, scores = [self._encode(*conversation) for conversation in conversations], []
         for start in range(0, len(encoded), self.batch_size):
             batch = self._tokenizer.pad(
                 encoded[start : start + self.batch_size], self.batch_size > 1, return_tensors="pt"
@@ -60,13 +84,24 @@ class RewardModel:
             scores += (logits if logits.shape[1] == 1 else logits.softmax(dim=1))[:, self._label].tolist()
         return scores
 
-    def _encode(self, prompt: Any, completion: Any) -> Any:
-        content = prompt + completion if self.with_prompt else completion
-        templated = not isinstance(content, str) and bool(self._tokenizer.chat_template)
-        if templated:
-            content = self._tokenizer.apply_chat_template(content, tokenize=False)
-        elif not isinstance(content, str):
-            content = "\n".join(str(message["content"]) for message in content)
+    def _encode(self, prompt: Any, completion: Any, tools: Sequence[Schema]) -> Any:
+        tokenizer, said = self._tokenizer, prompt + completion if self.with_prompt else completion
+        is_chat = not isinstance(said, str)
+        if is_chat:
+            said = [message | {"content": text_of(message["content"])} for message in read_messages(said)]
+        if is_chat and tokenizer.chat_template:
+            text = self._template.render(said, tools if self.with_prompt else (), finished=True)
+            ids = encode_rendered(tokenizer, [text])[0].tolist()
+            kept = int(ids[:1] == [tokenizer.bos_token_id])  # it has never seen a text that begins otherwise
+            del ids[kept : kept + max(0, len(ids) - self._max_length)]
+            return {"input_ids": ids, "attention_mask": [1] * len(ids)}
+        text = "\n".join(map(_as_text, said)) if is_chat else said
+        options = {"split_special_tokens": is_chat, "truncation": True, "max_length": self._max_length}
         # A text with no tokens at all cannot go through a model.
-        content = content or self._tokenizer.eos_token or ""
-        return self._tokenizer(content, add_special_tokens=not templated, truncation=True, max_length=self._max_length)
+        return tokenizer(text or tokenizer.eos_token or "", **options)
+
+
+def _as_text(message: Message) -> str:
+    assert JSON_IN_TAGS.write
+    calls = JSON_IN_TAGS.write([call["function"] for call in message.get("tool_calls", ())])
+    return f"{THINK_TAGS.write(thinking_of(message))}{message['content']}{calls}"

@@ -4,24 +4,26 @@ import asyncio
 import inspect
 import traceback
 import warnings
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning_rollout.errors import InputError, RewardError, require_positive
+from lightning_rollout.errors import InputError, RewardError, did_you_mean, require_positive
 from lightning_rollout.failures import Failures
 from lightning_rollout.isolation.jobs import Job, pack_job
 from lightning_rollout.isolation.workers import Workers
 from lightning_rollout.lookup import is_async
-from lightning_rollout.records import Episode, Group
-from lightning_rollout.rewards.functions import Reward
+from lightning_rollout.records import WORKFLOW_SCORE, Episode, Group
+from lightning_rollout.rewards.calling import Reward, Rows
 from lightning_rollout.rewards.model import RewardModel
 from lightning_rollout.rewards.time_limit import OutOfTime, call_with_time_limit
 
 RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
 _GROUPS_BEFORE_WARNING = 16
 _FAILURES_TO_STOP = 3
+_OF_ACCURACY = ("math", "exact_match")
 
 
 class Scorer:
@@ -35,14 +37,25 @@ class Scorer:
         self._failures = {one.name: Failures(f"calls of reward {one.name!r}", *rule) for one in rewards}
         self._groups_seen = 0
         self._never_varied = {reward.name for reward in rewards}
+        self._slots: dict[str, asyncio.Semaphore] = {}
+        self.choose_main_reward(None, has_workflow=False)
 
-    def check(self, source: str, table_name: str, columns: list[str]) -> None:
+    def choose_main_reward(
+        self, choice: str | Mapping[str, str] | None, has_workflow: bool, pass_reward: float = 1.0
+    ) -> None:
+        """The one that decides pass@k and dynamic sampling: for all data sets, or for each by its name."""
+        self._choice, self._has_workflow = choice, has_workflow
+        self._passes_by_sum = pass_reward > 1  # no reward of accuracy reaches that alone
+        self._main: dict[str, str | None] = {}  # by data set
+
+    def check(self, source: str, table_name: str, columns: list[str], rows: Rows | None = None) -> None:
         rewards = [reward for reward in self.rewards if reward.applies_to(source)]
         if self.rewards and not rewards:
             named = sorted({str(reward.source) for reward in self.rewards})
             raise InputError(f"`reward_funcs` has rewards for the sets {named}, and none for {source or table_name!r}.")
         for reward in rewards:
-            reward.check(columns, table_name)
+            reward.check(columns, table_name, rows)
+        self._main[source] = self._main_reward(source, rewards)
 
     def keep_to(self, sources: Collection[str]) -> None:
         """Only the rewards of these sets are expected to vary in training."""
@@ -60,9 +73,13 @@ class Scorer:
         unfinished = {
             id(episode) for call, done in zip(calls, finished, strict=True) if not done for episode in call[1]
         }
+        main = self._main.get(group.prompt.source)
         for episode in group.episodes:
             terms = [weights.get(name, 1.0) * score for name, score in episode.scores.items() if score is not None]
             episode.reward = sum(terms) if terms and id(episode) not in unfinished else None
+            # The default gives way to the sum on a row to which it does not apply, such as a coding task's.
+            if main and (self._choice or episode.scores.get(main) is not None):
+                episode.main_reward = main
 
     def review(self) -> None:
         """Stops the run if most calls of a reward have failed."""
@@ -71,6 +88,7 @@ class Scorer:
 
     def close(self) -> None:
         self._workers.close()
+        self._slots = {}  # they belong to one event loop
 
     def job_for(self, reward: Reward, arguments: dict[str, Any]) -> Job | None:
         return None if isinstance(reward.func, RewardModel) else pack_job(reward.func, arguments, self._isolate)
@@ -92,18 +110,46 @@ class Scorer:
                 )
             self._never_varied = set()
 
+    def _main_reward(self, source: str, rewards: list[Reward]) -> str | None:
+        names = {reward.name.removeprefix(f"{reward.source}/"): reward.name for reward in rewards}
+        if self._has_workflow:
+            names[WORKFLOW_SCORE] = WORKFLOW_SCORE
+        if choice := self._choice.get(source) if isinstance(self._choice, Mapping) else self._choice:
+            if choice not in names:
+                where = f" for the set {source!r}" if source else ""
+                raise InputError(
+                    f"`main_reward` must be one of {list(names)}{where}, not {choice!r}.{did_you_mean(choice, names)}"
+                )
+            return names[choice]
+        if len(names) < 2 or self._passes_by_sum:
+            return None
+        if accuracy := next((names[name] for name in _OF_ACCURACY if name in names), None):
+            return accuracy
+        warnings.warn(
+            f"pass@k and dynamic sampling go by the sum of {list(names)}. Set `main_reward` to the one that counts.",
+            stacklevel=1,
+        )
+        return None
+
+    def _slot(self, reward: Reward) -> Any:
+        """A reward that takes only so many calls at once has them wait here, before their time begins to run."""
+        if (most := getattr(reward.func, "max_calls", None)) is None:
+            return nullcontext()
+        return self._slots.setdefault(reward.name, asyncio.Semaphore(most))
+
     async def _run(
         self, reward: Reward, episodes: list[Episode], arguments: Any, group: Group, run_blocking: RunBlocking
     ) -> bool:
         """Returns whether the call gave scores."""
         failure, late = None, False
         try:
-            result = await self._call(reward, arguments, run_blocking)
+            async with self._slot(reward):
+                result = await self._call(reward, arguments, run_blocking)
         except OutOfTime:
             failure, late = f"it was stopped after `reward_timeout`, {self._timeout} s.", True
         except (Exception, SystemExit) as error:
             failure = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error, limit=-4))}"
-        scores = [None] * len(episodes) if failure else reward.scores(result, group)
+        scores = [None] * len(episodes) if failure else reward.scores(result, episodes, group)
         for episode, score in zip(episodes, scores, strict=True):
             episode.scores[reward.name] = score
         for name, happened in (("timeout_ratio", late), ("error_ratio", failure and not late)):

@@ -116,15 +116,17 @@ class ExperienceMaker:
             run("old_logprobs", partial(token_logprobs, policy.model))
         if policy.critic is not None:
             run("values", partial(token_values, policy.critic))
+        # The reference's own top-k might leave out the very tokens that were sampled.
+        whole = replace(self._sampling, top_k=0, top_p=1.0)
         if policy.reference is not None:
-            # The reference's own top-k might leave out the very tokens that were sampled.
-            whole = replace(self._sampling, top_k=0, top_p=1.0)
             with policy.reference.present() as logprobs:
                 run("ref_logprobs", lambda microbatch: logprobs(replace(microbatch, sampling=whole)))
         for microbatch in microbatches:
             microbatch.kl_coef = self.kl_coef
             if policy.reference_service and microbatch.ref_logprobs is None:
                 microbatch.ref_logprobs = torch.zeros_like(microbatch.advantages)
+        if (policy.reference is not None or policy.reference_service) and whole != self._sampling:
+            run("ref_logprobs", partial(_renormalised_reference, policy.model, whole))
 
     def _estimate_advantages(self, groups: list[list[Trace]]) -> None:
         for group in groups:
@@ -159,6 +161,13 @@ class ExperienceMaker:
                 ExperienceBatch([], [MicroBatch(**one | {"sampling": Sampling(**one["sampling"])}) for one in batch])
                 for batch in state["unfinished"][self._trainer.global_rank]
             ]
+
+
+def _renormalised_reference(model: Any, whole: Sampling, microbatch: MicroBatch) -> Tensor:
+    """Top-k and top-p raise the policy's logprobs. The reference's rise as much, or equal models would have a KL."""
+    assert microbatch.ref_logprobs is not None
+    truncated = token_logprobs(model, microbatch) if microbatch.old_logprobs is None else microbatch.old_logprobs
+    return truncated + (microbatch.ref_logprobs - token_logprobs(model, replace(microbatch, sampling=whole)))
 
 
 def _hand_out(microbatches: list[MicroBatch], pieces: list[_Piece]) -> None:

@@ -7,7 +7,6 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -30,6 +29,7 @@ from lightning_rollout.training.frozen import Frozen
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.strategies import local_log_dir, world
 from lightning_rollout.training.termination import is_terminated, stop_if_terminated
+from lightning_rollout.training.trainer_state import trainer_state
 from lightning_rollout.workflows.player import Player
 
 Choose = Callable[[set[int]], list[int] | None]  # of all ranks' finished places: those to take, or None to wait
@@ -118,10 +118,7 @@ class Generation:
     def turn(self, sampling: Sampling, count: int, seed: int, probe: bool = False) -> Iterator[Turn]:
         """With `probe`, each engine also samples a few tokens under the new weights, for the logprob check."""
         trainer = self.trainer
-        state = SimpleNamespace(
-            global_step=trainer.global_step, max_steps=trainer.max_steps, epoch=trainer.current_epoch
-        )
-        turn = Turn(self, Order(sampling, count, seed, trainer.training, state))
+        turn = Turn(self, Order(sampling, count, seed, trainer.training, trainer_state(trainer)))
         with self._reward_models_present(), self.engines.awake() as engine_seconds:
             probes = self.loop.submit(self.collector.probe(turn.order)) if probe and self._collects else None
             yield turn

@@ -145,10 +145,10 @@ class PromptLoader(TrainingLoader):
         return prompts, groups, sizes
 
     def _resample(self, prompts: list[Prompt], groups: dict[int, Group], turn: Turn, number: int) -> None:
-        """Dynamic sampling: a prompt whose rewards are all equal gives its place to another, up to a limit."""
+        """Dynamic sampling: a prompt whose outcomes are all equal gives its place to another, up to a limit."""
         taken = {(prompt.source, prompt.index) for prompt in prompts}
         for attempt in range(1, self.rollouts.maker.algorithm.max_resamples + 1):
-            own = [place for place, group in groups.items() if not group.varies]
+            own = [place for place, group in groups.items() if not group.outcome_varies]
             if not (places := sorted(place for part in world(self.trainer).gather(own) for place in part)):
                 return
             for place in places:

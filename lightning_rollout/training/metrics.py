@@ -71,7 +71,7 @@ def _observe(groups: Iterable[Group], pass_reward: float | None) -> Observations
             seen["frac_unscored"].append(episode.reward is None)
             seen["completions/mean_length"].append(episode.num_tokens)
             seen["completions/clipped_ratio"].append(episode.finish_reason == "length")
-        rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
+        rewards = [episode.outcome for episode in group.episodes if episode.outcome is not None]
         if pass_reward is None:
             seen["frac_reward_zero_std"].append(not group.varies)
         elif any(episode.scores for episode in group.episodes):

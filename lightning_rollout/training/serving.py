@@ -97,7 +97,7 @@ class Serving:
                 raise InputError("The checkpoint is from a run with another store. Set the endpoint's `store` to that.")
             on_error.pop_all()
         self._store_id, (key, source) = store.id, self._key()
-        speaker = Speaker(generation.player.dialogue, pool.generate, self._sampling, generation.player.context_length)
+        speaker = Speaker(generation.player.renderer, pool.generate, self._sampling, generation.player.context_length)
         self._recorder = Recorder(speaker, pool, store, key, self._taken, endpoint.retention_days * 86400)
         generation.loop.call(partial(pool.add, self._switchboard.relays))
         generation.loop.call(partial(server.start, self._recorder.app(), self._recorder.caller_for))

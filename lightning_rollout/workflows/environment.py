@@ -36,7 +36,7 @@ class TextEnvironment:
             while not ended:
                 suffix = (info or {}).get("suffix")  # GEM's reminder of what an action looks like
                 messages.append({"role": "user", "content": f"{observation}\n{suffix}" if suffix else observation})
-                messages.append(reply := await generate(messages))
+                messages.append(reply := await generate(messages, ()))
                 observation, reward, terminated, truncated, info = await call(environment.step, reply["content"])
                 generate.reward(reward)
                 ended = terminated or truncated

@@ -1,15 +1,14 @@
 """The function through which a workflow calls the model, and which records its episode."""
 
 import asyncio
-import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_rollout.chat.dialogue import is_chat
-from lightning_rollout.chat.tool_format import Schema
+from lightning_rollout.chat.messages import is_chat, read_messages, text_of, thinking_of, with_observation
+from lightning_rollout.chat.replies import Reply
 from lightning_rollout.errors import (
     ContextFullError,
     EngineError,
@@ -18,9 +17,9 @@ from lightning_rollout.errors import (
     require_count,
     require_positive,
 )
-from lightning_rollout.records import Episode, Messages, derive_seed
+from lightning_rollout.records import Episode, Messages, Schema, Verbatim, derive_seed
 from lightning_rollout.workflows.calling import describe
-from lightning_rollout.workflows.speaker import Input, Reply, Speaker
+from lightning_rollout.workflows.speaker import Input, Speaker, read_input
 
 
 @dataclass(frozen=True)
@@ -47,21 +46,38 @@ def finite_reward(value: Any) -> float:
     return float(value)
 
 
+def _schema(tool: Schema | Callable[..., Any]) -> Schema:
+    if not isinstance(tool, dict):
+        return describe(tool)
+    return tool if "function" in tool else {"type": "function", "function": tool}
+
+
 class Generate:
     """
     Attributes:
         opening: The row's prompt as messages, with the system prompt and images.
+        tools: The schemas in the row's `tools`, which a chat is offered unless a call gives others.
         seed: The same for all the episodes of a group, so that they can meet the same task.
         metrics: Numbers to log, as means over episodes.
     """
 
-    def __init__(self, speaker: Speaker, opening: Messages, seed: int, sampling_seed: int, limits: Limits) -> None:
-        self.speaker, self.opening, self.seed, self.limits = speaker, opening, seed, limits
+    def __init__(
+        self,
+        speaker: Speaker,
+        opening: Messages,
+        tools: Sequence[Schema],
+        seed: int,
+        sampling_seed: int,
+        limits: Limits,
+    ) -> None:
+        self.speaker, self.tools, self.seed, self.limits = speaker, tools, seed, limits
+        self._open_with(opening)
         self.metrics: dict[str, float] = {}
         self.episode = Episode([], "", messages=[])
         self.engine_failure: EngineError | None = None  # which the workflow cannot hide by catching it
         self.deadline = asyncio.timeout(limits.episode_timeout)
-        self._opening_length, self._sampling_seed = len(opening), sampling_seed
+        self._sampling_seed = sampling_seed
+        self._verbatim: dict[tuple[str, str], Verbatim] = {}  # by thinking and content
         self._calls = self._running = 0
         self._seconds_left: float | None = None
 
@@ -72,7 +88,7 @@ class Generate:
     async def __call__(
         self,
         prompt: Input,
-        tools: Sequence[Schema | Callable[..., Any]] = (),
+        tools: Sequence[Schema | Callable[..., Any]] | None = None,
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         on_text: Callable[[str], object] | None = None,
@@ -83,8 +99,10 @@ class Generate:
             episode.cut_short = True
             raise EpisodeOver(f"The episode has used its {self.limits.max_turns} turns.")
         seed, self._calls = derive_seed(self._sampling_seed, self._calls), self._calls + 1
-        schemas = [tool if isinstance(tool, dict) else describe(tool) for tool in tools]
-        stops, prompt = [stop] if isinstance(stop, str) else stop, copy.copy(prompt)
+        stops, prompt = [stop] if isinstance(stop, str) else stop, read_input(prompt)
+        if tools is None:
+            tools = self.tools if is_chat(prompt) else ()
+        schemas = [_schema(tool) for tool in tools]
         try:
             with self._clock_stopped():
                 reply = await self.speaker.reply(prompt, seed, schemas, max_tokens, stops, on_text)
@@ -94,13 +112,13 @@ class Generate:
         except EngineError as error:
             self.engine_failure = error
             raise
-        episode.turns.append(reply.completion)
-        chat: Any = prompt if is_chat(prompt) else []
-        # An agent may have built a prompt of its own, which then ends where the model first spoke.
-        first_reply = next((place for place, one in enumerate(chat) if one["role"] == "assistant"), len(chat))
-        start = self._opening_length if chat[: self._opening_length] == self.opening and self.opening else first_reply
-        episode.text, episode.messages = reply["content"], [dict(message) for message in (*chat[start:], reply)]
+        self._record(prompt, schemas, reply)
         return reply
+
+    def observe(self, observation: Any) -> None:
+        """Adds what an environment's `reset` returned to the opening."""
+        self.episode.observation = observation
+        self._open_with(with_observation(self.opening, observation))
 
     def reward(self, value: float) -> None:
         """For the latest turn. It adds to the episode's reward."""
@@ -108,6 +126,42 @@ class Generate:
             raise ValueError("A step's reward needs a turn before it.")
         rewards, turn = self.episode.step_rewards, len(self.episode.turns) - 1
         rewards[turn] = rewards.get(turn, 0.0) + finite_reward(value)
+
+    def _open_with(self, messages: Messages) -> None:
+        """The workflow gets a copy, since it may change it."""
+        self._opening = read_messages(messages) if messages else []
+        self.opening = read_messages(messages) if messages else []
+
+    def _record(self, prompt: Any, tools: list[Schema], reply: Reply) -> None:
+        episode, chat = self.episode, prompt if is_chat(prompt) else []
+        if episode.turns and (gap := self._gap(reply)):
+            episode.gaps[len(episode.turns)] = gap
+        episode.turns.append(reply.completion)
+        start = len(self._opening)
+        if not start or chat[:start] != self._opening:
+            # An agent has built a prompt of its own, which ends where the model first spoke.
+            start = next((place for place, one in enumerate(chat) if one["role"] == "assistant"), len(chat))
+        episode.prompt = prompt if isinstance(prompt, str) else chat[:start] or None
+        episode.text, episode.tools, episode.messages = reply.text, tools, [*chat[start:], dict(reply)]
+        episode.trl_thinking_key = self.speaker.renderer.reader.trl_thinking_key(bool(tools))
+        if reply.verbatim:
+            self._verbatim[thinking_of(reply), reply["content"]] = reply.verbatim
+        episode.verbatim = {
+            place: found
+            for place, one in enumerate(episode.messages)
+            if one["role"] == "assistant" and (found := self._verbatim.get((thinking_of(one), text_of(one["content"]))))
+        }
+
+    def _gap(self, reply: Reply) -> Sequence[int]:
+        """The ids that the model read between its last reply and this one."""
+        last, ids = self.episode.turns[-1], reply.completion.prompt_ids
+        sampled = self.speaker.renderer.reader.without_stop(last)
+        gap, end = reply.prompt_gap, len(last.prompt_ids) + len(sampled)
+        if list(ids[:end]) == [*last.prompt_ids, *sampled]:
+            gap = ids[end:]
+        stop_ids = self.speaker.renderer.stop_ids
+        ends_twice = gap and gap[0] in stop_ids and len(sampled) < len(last.token_ids)
+        return gap[1:] if gap and ends_twice else gap or ()
 
     @contextmanager
     def _clock_stopped(self) -> Iterator[None]:

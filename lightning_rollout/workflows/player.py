@@ -5,20 +5,29 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lightning_rollout.chat.codec import ChatFormat, Codec, naming_row
-from lightning_rollout.chat.dialogue import Dialogue, Histories, Opening
+from lightning_rollout.chat.codec import Codec
+from lightning_rollout.chat.renderer import ChatFormat, RenderedPrompt, Renderer
 from lightning_rollout.data.sources import Table
-from lightning_rollout.errors import InputError, WorkflowError
+from lightning_rollout.errors import InputError, WorkflowError, naming_row
 from lightning_rollout.failures import Failures
 from lightning_rollout.lookup import find, is_async
-from lightning_rollout.records import Episode, Group, Prompt, Request, Sampling, derive_seed
+from lightning_rollout.records import (
+    WORKFLOW_SCORE,
+    Completion,
+    Episode,
+    Group,
+    Messages,
+    Prompt,
+    Request,
+    Sampling,
+    derive_seed,
+)
 from lightning_rollout.workflows.generate import Generate, Limits, finite_reward
 from lightning_rollout.workflows.speaker import Sample, Speaker
 from lightning_rollout.workflows.tool_runner import Tool, ToolRunner
 from lightning_rollout.workflows.tools import EnvironmentFactory, ToolUse
 
 Workflow = Callable[[dict[str, Any], Generate], Awaitable[float | None]]
-WORKFLOW_SCORE = "workflow"
 _USUAL_CONTEXT = 8192
 _FAILURES_TO_STOP = 8
 
@@ -50,9 +59,9 @@ class Player:
         """Returns how many tokens the tools add to a prompt."""
         if self.workflow and form.chat is None and codec.has_template:
             form = replace(form, chat=True)
-        self.dialogue, chat = Dialogue(codec, form), [{"role": "user", "content": "."}]
+        self.renderer, chat = Renderer(codec, form), [{"role": "user", "content": "."}]
         schemas = [[], *self._tool_use.schemas] if self._tool_use else []
-        lengths = [len(self.dialogue.open(chat, tools, Histories()).token_ids) for tools in schemas] or [0]
+        lengths = [len(self.renderer.render(chat, tools).token_ids) for tools in schemas] or [0]
         return max(lengths) - lengths[0]
 
     def check(self, table: Table) -> None:
@@ -67,11 +76,11 @@ class Player:
     def has_environments(self) -> bool:
         return self._tool_use is not None and len(self._tool_use.schemas) > 1
 
-    def first_opening(self, prompt: Prompt) -> Opening:
+    def first_opening(self, prompt: Prompt) -> RenderedPrompt:
         """What the model is first shown, as far as that is known without playing."""
         if self._tool_use is None:
-            return Opening("", prompt.token_ids, prompt.images)
-        return self.dialogue.open(self._opening(prompt), self._tool_use.schemas[-1], Histories())
+            return RenderedPrompt("", prompt.token_ids, prompt.images, prompt.ending)
+        return self.renderer.render(self._opening(prompt), self._tool_use.schemas[-1])
 
     def choose_context(self, limit: float, longest_prompt: int, completion: int) -> int:
         """For a run that has more than single turns."""
@@ -85,10 +94,11 @@ class Player:
         prompt = group.prompt
         if self.workflow is None:
             request = Request(prompt.token_ids, sampling, derive_seed(*seed_key, 0), prompt.images)
-            completion = await sample(request, None)
-            return Episode([completion], self.dialogue.codec.decode(completion))
-        speaker = Speaker(self.dialogue, sample, sampling, self.context_length)
-        generate = Generate(speaker, self._opening(prompt), task_seed, derive_seed(*seed_key), self.limits)
+            return self._single_turn(prompt, await sample(request, None), request.seed)
+        speaker = Speaker(self.renderer, sample, sampling, self.context_length)
+        generate = Generate(
+            speaker, self._opening(prompt), prompt.tools, task_seed, derive_seed(*seed_key), self.limits
+        )
         episode, reward = generate.episode, None
         try:
             async with generate.deadline:
@@ -102,14 +112,31 @@ class Player:
         if generate.engine_failure:
             raise generate.engine_failure
         self._failures.note(episode.failure and f"One on row {prompt.index + 1} ended like this:\n{episode.failure}")
-        if episode.step_rewards:
-            reward = (reward or 0.0) + sum(episode.step_rewards.values())
+        episode.response = self.renderer.reader.decode(episode.response_ids)
         if self.gives_rewards:
             episode.scores[WORKFLOW_SCORE] = None if episode.failure else reward
         counts = {"episodes/mean_turns": len(episode.turns), "episodes/failed_ratio": episode.failure is not None}
         for name, value in (generate.metrics | counts).items():
             group.metrics.setdefault(name, []).append(float(value))
-        return replace(episode, turns=list(episode.turns))  # a call that is still running must not add to it
+        # A call that is still running must not add to it.
+        return replace(episode, turns=list(episode.turns), gaps=dict(episode.gaps))
+
+    def settle(self, group: Group, is_only_source: bool) -> None:
+        """Makes the workflow's score from what it returned and what its steps earned.
+
+        An episode that a limit ended before it could return is given the worst that its group returned, and at most 0.
+        Left unscored, it would do better than one that ended and failed.
+        """
+        played = [episode for episode in group.episodes if self.gives_rewards and episode.failure is None]
+        returned = [score for episode in played if (score := episode.scores[WORKFLOW_SCORE]) is not None]
+        worst = min(0.0, *returned) if returned else 0.0 if is_only_source else None
+        for episode in played:
+            score = episode.scores[WORKFLOW_SCORE]
+            if score is None and episode.cut_short:
+                score = worst
+            if episode.step_rewards:
+                score = (score or 0.0) + sum(episode.step_rewards.values())
+            episode.scores[WORKFLOW_SCORE] = score
 
     def release(self, group: Group) -> None:
         """Once the rewards have seen its environments."""
@@ -125,13 +152,27 @@ class Player:
             self._tool_use.runner.failures.review()
         episodes = [episode for group in groups for episode in group.episodes]
         finished = [episode for episode in episodes if not episode.failure and not episode.cut_short]
-        if must_score and finished and all(episode.reward is None for episode in episodes):
+        if must_score and finished and all(episode.reward is None for episode in finished):
             raise WorkflowError("The workflow returned no reward, and there are no `reward_funcs`.")
 
     async def close(self) -> None:
         if close := getattr(self.workflow, "aclose", None):
             await close()
 
-    def _opening(self, prompt: Prompt) -> list[dict[str, Any]]:
-        form, images = self.dialogue.form, self.dialogue.codec.images_in(prompt.columns)
+    def _single_turn(self, prompt: Prompt, completion: Completion, seed: int) -> Episode:
+        reader = self.renderer.reader
+        find_calls = bool(prompt.tools or (prompt.messages and reader.has_own_template))
+        reply = reader.read(completion, prompt.ending, prompt.tools, find_calls, seed)
+        return Episode(
+            [completion],
+            reply.text,
+            messages=[dict(reply)],
+            tools=prompt.tools,
+            verbatim={0: reply.verbatim} if reply.verbatim else {},
+            response=None if reply.is_plain else reader.decode(completion.token_ids),
+            trl_thinking_key=reader.trl_thinking_key(bool(prompt.tools)),
+        )
+
+    def _opening(self, prompt: Prompt) -> Messages:
+        form, images = self.renderer.form, self.renderer.codec.images_in(prompt.columns)
         return replace(form, chat=True).messages(prompt.content, images if prompt.content else ()) or []

@@ -2,28 +2,27 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from lightning_rollout.chat.dialogue import Dialogue, Histories, Opening, is_chat
+from lightning_rollout.chat.histories import Histories
+from lightning_rollout.chat.messages import is_chat, plain_data, read_messages
+from lightning_rollout.chat.renderer import Renderer
+from lightning_rollout.chat.replies import Reply
 from lightning_rollout.chat.text_stream import TextStream
-from lightning_rollout.chat.tool_format import Schema
 from lightning_rollout.errors import ContextFullError
-from lightning_rollout.records import Completion, Messages, Request, Sampling, derive_seed
+from lightning_rollout.records import Completion, Messages, Request, Sampling, Schema
 
 Sample = Callable[[Request, Callable[[list[int]], object] | None], Awaitable[Completion]]
 Input = Messages | str | list[int]
 
 
-class Reply(dict[str, Any]):
-    """The assistant's message, to append to the chat."""
-
-    completion: Completion
-    malformed: str | None = None  # what is wrong with a tool call that it tried to make
+def read_input(prompt: Input) -> Input:
+    """A copy, which a workflow cannot change while the model replies."""
+    return read_messages(prompt) if is_chat(prompt) else plain_data(prompt)
 
 
 @dataclass
 class Speaker:
-    dialogue: Dialogue
+    renderer: Renderer
     sample: Sample
     sampling: Sampling
     context_length: int
@@ -38,44 +37,39 @@ class Speaker:
         stop: Sequence[str] = (),
         on_text: Callable[[str], object] | None = None,
     ) -> Reply:
-        codec = self.dialogue.codec
-        opening = self.dialogue.open(prompt, tools, self.histories, self.context_length)
-        if (room := self.context_length - len(opening.token_ids)) < 1:
-            raise ContextFullError(f"The prompt has {len(opening.token_ids)} tokens", self.context_length)
+        """`prompt` is a result of `read_input`."""
+        renderer, reader, find_calls = self.renderer, self.renderer.reader, bool(tools)
+        rendered = renderer.render(prompt, plain_data(tools), self.histories, self.context_length)
+        if (room := self.context_length - len(rendered.token_ids)) < 1:
+            raise ContextFullError(f"The prompt has {len(rendered.token_ids)} tokens", self.context_length)
         limit = min(self.sampling.max_tokens, room, max_tokens or room)
-        request = Request(opening.token_ids, replace(self.sampling, max_tokens=limit), seed, opening.images)
-        # With tools, whether text is for the reader or part of a call is known only at the end.
-        stream = TextStream(codec.tokenizer, stop, None if tools else on_text) if stop or on_text else None
-        completion = await self.sample(request, stream.add if stream else None)
-        text = codec.decode(completion)
-        if stream and stream.add(codec.without_stop(completion)[stream.tokens :]):
-            completion, text = _first(stream.tokens, completion), stream.text
-        reply = Reply(role="assistant", content=text)
-        reply.completion = completion
+        request = Request(rendered.token_ids, replace(self.sampling, max_tokens=limit), seed, rendered.images)
+        is_parsed = is_chat(prompt) or find_calls  # text that is continued stays whole
+        content = reader.stream(rendered.ending, on_text) if on_text and is_parsed else None
+        stream = None
+        if stop or on_text:
+            hidden = reader.hidden_ids(rendered.ending, find_calls) if is_parsed else reader.special_ids
+            # With tools, whether text is for the reader or part of a call is known only at the end.
+            receiver = None if find_calls else content.add if content else on_text
+            stream = TextStream(renderer.codec.tokenizer, hidden, stop, receiver)
+        completion, cut_text = await self.sample(request, stream.add if stream else None), None
+        if stream and stream.add(reader.without_stop(completion)[stream.tokens :]):
+            completion, cut_text = _first(stream.tokens, completion), stream.text
+        reply = reader.read(completion, rendered.ending, tools, find_calls, seed, cut_text)
+        reply.prompt_gap = rendered.gap
         if is_chat(prompt):
-            self.dialogue.remember(opening, completion, self.histories)
-        if tools and completion.finish_reason == "stop":
-            written = text if stream and stream.stopped else codec.decode(completion, skip_special_tokens=False)
-            self._find_calls(reply, written, opening, tools, seed)
-        if on_text and tools and reply["content"]:
-            on_text(reply["content"])
+            # The ids hold the stop string, so they stand only for a message to which a workflow adds it again.
+            whole = reply if cut_text is None else reader.read(completion, rendered.ending, tools, find_calls, seed)
+            renderer.remember(rendered, reply if "tool_calls" in reply else whole, self.histories)
+        if not is_parsed:
+            text = reader.decode(reader.without_stop(completion)) if cut_text is None else cut_text
+            reply.clear()
+            reply.update(role="assistant", content=text)
+        if content:
+            content.finish(reply["content"])
         elif stream:
-            stream.show(text)
+            stream.show(reply["content"])
         return reply
-
-    def _find_calls(self, reply: Reply, text: str, opening: Opening, tools: Sequence[Schema], seed: int) -> None:
-        try:
-            message = self.dialogue.tool_format.parse(text, opening.text, tools)
-        except ValueError as error:
-            reply.malformed = str(error)
-            return
-        if calls := message.pop("tool_calls"):
-            reply |= {"content": ""} | message
-            # Nine letters and digits, as Mistral's templates demand.
-            ids = [f"{derive_seed(seed, place):014x}"[-9:] for place in range(len(calls))]
-            reply["tool_calls"] = [
-                {"id": name, "type": "function", "function": call} for name, call in zip(ids, calls, strict=True)
-            ]
 
 
 def _first(count: int, completion: Completion) -> Completion:

@@ -41,7 +41,7 @@ class ToolRunner:
             self.failures.note(f"One of {name!r} ended with {_told(error)}")
             return _told(error), error
         self.failures.note(None)
-        return result if _is_parts(result) else str(result), None
+        return _as_content(result), None
 
     async def _call(self, tool: Tool, arguments: dict[str, Any]) -> Any:
         job = pack_job(tool, arguments, self._isolate) if tool in self.tools else None
@@ -56,9 +56,20 @@ class ToolRunner:
 
 
 def _told(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    return _whole(f"{type(error).__name__}: {error}")
 
 
-def _is_parts(value: Any) -> bool:
-    kinds = [part.get("type") if isinstance(part, dict) else None for part in value] if isinstance(value, list) else []
-    return "image" in kinds and set(kinds) <= {"text", "image"}
+def _as_content(result: Any) -> Any:
+    if not (isinstance(result, list) and result and all(map(_is_part, result))):
+        return _whole(str(result))
+    return [part | {"text": _whole(part["text"])} if part["type"] == "text" else part for part in result]
+
+
+def _is_part(value: Any) -> bool:
+    kind = value.get("type") if isinstance(value, dict) else None
+    return kind in ("image", "image_url") or (kind == "text" and isinstance(value.get("text"), str))
+
+
+def _whole(text: str) -> str:
+    """Without halves of characters, which a file's name may have and no tokenizer takes."""
+    return text.encode(errors="replace").decode()

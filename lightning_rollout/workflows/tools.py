@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning_rollout.chat.tool_format import Schema
+from lightning_rollout.chat.messages import read_tools
 from lightning_rollout.errors import EpisodeOver, InputError
-from lightning_rollout.records import Messages
+from lightning_rollout.records import Messages, Schema
 from lightning_rollout.workflows.calling import call, call_alone, describe
 from lightning_rollout.workflows.generate import Generate
 from lightning_rollout.workflows.tool_runner import Tool, ToolRunner
@@ -36,6 +36,10 @@ class ToolUse:
     def check(self, row: dict[str, Any]) -> None:
         if self._by_row and row.get("environment") not in self._factories:
             raise InputError(f"'environment' must be one of {list(self._factories)}, not {row.get('environment')!r}.")
+        functions = {schema["function"]["name"] for schemas in self.schemas for schema in schemas}
+        for schema in read_tools(row.get("tools")):
+            if (name := schema["function"]["name"]) not in functions:
+                raise InputError(f"Its `tools` has {name!r}, and the run has functions only for {sorted(functions)}.")
 
     def release(self, environment: Any) -> None:
         """For a later episode, since one may be costly to make."""
@@ -43,14 +47,14 @@ class ToolUse:
             self._idle[self._reusable.pop(id(environment))].append(environment)
 
     async def __call__(self, row: dict[str, Any], generate: Generate) -> float | None:
-        messages, environment = list(generate.opening), None
+        environment = None
         if self._factories:
             name = row["environment"] if self._by_row else None
             environment = self._idle[name].pop() if self._idle[name] else await call(self._factories[name])
             columns = {column: value for column, value in row.items() if not (self._by_row and column == "environment")}
-            messages = _observing(messages, await call_alone(environment.reset, **columns))
+            generate.observe(await call_alone(environment.reset, **columns))
         tools = self._named(environment)
-        timed_out = await _converse(messages, tools, self.runner, generate)
+        timed_out = await _converse(list(generate.opening), tools, self.runner, generate)
         if environment is None:
             return None
         reward = await call(environment.get_reward) if hasattr(environment, "get_reward") else None
@@ -103,15 +107,3 @@ async def _converse(messages: Messages, tools: dict[str, Tool], runner: ToolRunn
     if failures:
         generate.metrics["tools/failure_frequency"] = sum(map(bool, failures)) / len(failures)
     return any(isinstance(failure, TimeoutError) for failure in failures)
-
-
-def _observing(messages: Messages, observation: Any) -> Messages:
-    """What `reset` returned goes at the end of the prompt."""
-    if observation is None:
-        return messages
-    if not messages or messages[-1]["role"] == "system":
-        return [*messages, {"role": "user", "content": observation}]
-    contents = [messages[-1]["content"], observation]
-    if not all(isinstance(content, str) for content in contents):
-        contents = [[{"type": "text", "text": one}] if isinstance(one, str) else one for one in contents]
-    return [*messages[:-1], messages[-1] | {"content": contents[0] + contents[1]}]

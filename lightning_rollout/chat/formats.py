@@ -1,0 +1,263 @@
+"""The forms in which models write thinking and tool calls, as fields of Transformers' response templates."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import regex
+
+from lightning_rollout.chat.messages import read_literal
+
+Call = dict[str, Any]  # {"name", "arguments"}, and an "id" if the model wrote one
+_NAME = r"(?P<name>[\w.:/-]+)"
+_JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
+_PYTHON_STRING = rf"{_JSON_STRING}|'(?:[^'\\]|\\.)*+'"
+_GEMMA_QUOTE = '<|"|>'
+
+
+@dataclass(frozen=True)
+class ThinkingFormat:
+    opener: str
+    closer: str
+    sign: str = ""  # by which a chat template shows that it has this form
+    markup: str = ""  # a pattern for what frames the other parts of a reply, and says nothing
+
+    @property
+    def field(self) -> dict[str, Any]:
+        opener, closer = re.escape(self.opener), re.escape(self.closer)
+        if not self.markup:  # it may be ordinary text, which an answer can mention
+            opener = rf"\A\s*{opener}|(?<=\n){opener}(?=(?:(?!{opener}).)*?{closer})"
+        return {"open_pattern": opener, "close_pattern": closer}
+
+    def write(self, thinking: str) -> str:
+        return f"{self.opener}\n{thinking}\n{self.closer}\n\n" if thinking else ""
+
+
+THINK_TAGS = ThinkingFormat("<think>", "</think>")
+THINKING_FORMATS = (
+    ThinkingFormat("[THINK]", "[/THINK]", "[THINK]"),  # Mistral
+    ThinkingFormat("<|channel>thought", "<channel|>", "<channel|>"),  # Gemma 4
+    ThinkingFormat(  # gpt-oss
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        "<|channel|>",
+        r"<\|start\|>assistant|<\|channel\|>(?:final|commentary) ?(?:<\|constrain\|>)?\w*<\|message\|>|<\|end\|>",
+    ),
+    ThinkingFormat(  # Muse
+        "to=self<|message|>",
+        "<|eom|>",
+        "to=self",
+        r"<\|start\|>assistant|to=(?!self<)[\w.:/-]{1,128}<\|message\|>|<\|eom\|>",
+    ),
+    ThinkingFormat(  # Inkling
+        "<|content_thinking|>",
+        "<|end_message|>",
+        "<|content_thinking|>",
+        r"<\|message_model\|>|<\|content_text\|>|<\|end_message\|>",
+    ),
+    ThinkingFormat(  # Command R7B
+        "<|START_THINKING|>", "<|END_THINKING|>", "<|START_RESPONSE|>", r"<\|START_RESPONSE\|>|<\|END_RESPONSE\|>"
+    ),
+)
+
+
+def read_calls(value: Any) -> list[Call]:
+    """From a region's value, which is one call or a list of them."""
+    calls = []
+    for one in value if isinstance(value, list) else [value]:
+        function = one.get("function", one) if isinstance(one, dict) else None
+        if isinstance(function, list):
+            calls += read_calls(function)
+            continue
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise ValueError('A call needs a "name".')
+        arguments: Any = next((function[key] for key in ("arguments", "parameters", "args") if key in function), {})
+        if not isinstance(arguments, dict):
+            raise ValueError('A call\'s "arguments" must be an object.')
+        calls.append({"name": function["name"], "arguments": arguments, "id": function.get("id")})
+    return calls
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    field: dict[str, Any]
+    markup: str = ""  # a pattern for what frames the calls
+    read: Callable[[Any], list[Call]] = read_calls
+    write: Callable[[list[Call]], str] | None = None  # for templates that leave it to the content
+    untyped: bool = False  # a value is bare text, and only the tool's schema can tell 7 from "7"
+    tokens: tuple[str, ...] = ()  # special tokens that `read` needs
+    own_end: str | None = None  # with which the model ends a call, though the template never writes it
+
+
+def _json(opener: str, closer: str | None = None, **captured: str) -> dict[str, Any]:
+    """The JSON is a whole call, or with a captured name its arguments."""
+    function = captured | {"arguments": "{content}"} if captured else "{content}"
+    field = {"open_pattern": opener, "content": "json", "transform": {"function": function}}
+    return field | {"close_pattern": _outside(_JSON_STRING, closer)} if closer else field
+
+
+def _tags(opener: str, closer: str, argument: str) -> dict[str, Any]:
+    return {
+        "open_pattern": opener,
+        "close_pattern": closer,
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": argument},
+        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+    }
+
+
+def _outside(string: str, pattern: str) -> str:
+    """`pattern`, but not within a string."""
+    return rf"(?:{string})(*SKIP)(*FAIL)|{pattern}"
+
+
+def _tool_call_tag(expected: str) -> str:
+    """A call begins as expected, or is closed. Any other such tag is only a mention."""
+    return rf"<tool_call>(?=\s*{expected}|(?:(?!<tool_call>).)*?</tool_call>)"
+
+
+_PYTHON_VALUE = rf"""(?:{_PYTHON_STRING}|[^,()\[\]{{}}'"]++|[(\[{{](?:(?&value)|,)*+[)\]}}])++"""
+_PYTHON_CALL = regex.compile(
+    rf"[\s,]*{_NAME}\((?:\s*(?P<key>[\w.-]+)\s*=(?P<argument>(?&value)),?)*\s*\)(?(DEFINE)(?P<value>{_PYTHON_VALUE}))",
+    regex.DOTALL,
+)
+
+
+def _read_python(text: str) -> list[Call]:
+    """`f(a=1), g(b="x")`, with values as Python or JSON writes them."""
+    text, calls = text.removeprefix("[").removesuffix("]").strip(), list[Call]()
+    place = 0
+    while place < len(text) or not calls:
+        if not (found := _PYTHON_CALL.match(text, place)):
+            raise ValueError("A call must be written as name(argument=value, ...).")
+        values = map(_read_python_value, found.captures("argument"))
+        calls.append({"name": found["name"], "arguments": dict(zip(found.captures("key"), values, strict=True))})
+        place = found.end()
+    return calls
+
+
+def _read_python_value(text: str) -> Any:
+    text = text.strip().replace("\n", "\\n") if text.strip()[:1] in ("'", '"') else text
+    if (value := read_literal(text)) is text:
+        raise ValueError(f"{text!r:.80} is not a number, a quoted string, a list or an object.")
+    return value
+
+
+def _write_python(calls: list[Call]) -> str:
+    written = []
+    for call in calls:
+        arguments = ", ".join(f"{key}={as_json(value)}" for key, value in call["arguments"].items())
+        written.append(f"{call['name']}({arguments})")
+    return f"<|tool_call_start|>[{', '.join(written)}]<|tool_call_end|>"
+
+
+def _read_gemma(call: dict[str, str]) -> list[Call]:
+    """JSON whose keys are bare, and whose strings stand unescaped between two tokens."""
+    pieces = call["text"].split(_GEMMA_QUOTE)
+    pieces[1::2] = map(json.dumps, pieces[1::2])
+    pieces[::2] = (
+        re.sub(r"(?<=[{,])\s*([^{}\[\],:\"\s][^{}\[\],:\"]*):", r'"\1":', re.sub(r"\bNone\b(?!:)", "null", piece))
+        for piece in pieces[::2]
+    )
+    return read_calls({"name": call["name"], "arguments": json.loads("".join(pieces))})
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+JSON_IN_TAGS = CallFormat(  # Hermes, Qwen2.5, Qwen3, SmolLM3
+    _json(_tool_call_tag(r"\{"), "</tool_call>"),
+    write=lambda calls: "".join(f"<tool_call>{as_json(call)}</tool_call>" for call in calls),
+)
+PYTHON_IN_TOKENS = CallFormat(  # LFM2
+    {"open_pattern": r"<\|tool_call_start\|>", "close_pattern": _outside(_PYTHON_STRING, r"<\|tool_call_end\|>")},
+    read=_read_python,
+    write=_write_python,
+)
+CALL_FORMATS = (
+    JSON_IN_TAGS,
+    PYTHON_IN_TOKENS,
+    CallFormat(  # Qwen3-Coder, Qwen3.5, Nemotron, LFM3
+        _tags(
+            _tool_call_tag("<function=") + r"\s*(?:<function=)?(?P<name>[^<>\n]*)>?",
+            _outside(r"<parameter=.*?</parameter>", "(?:</function>\\s*)?</tool_call>"),
+            r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+        ),
+        untyped=True,
+    ),
+    CallFormat(  # GLM, Laguna
+        _tags(
+            _tool_call_tag(r"[\w.:/-]+\s*<arg_key>") + r"\s*(?P<name>[^<\s]*)",
+            _outside(r"<arg_value>.*?</arg_value>", "</tool_call>"),
+            r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        ),
+        untyped=True,
+    ),
+    CallFormat(  # DeepSeek V4, Muse
+        _tags(
+            rf'<(?:｜DSML｜ ?|atem:)invoke name="{_NAME}">',
+            r"</(?:｜DSML｜ ?|atem:)invoke>",
+            r'parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</(?:｜DSML｜ ?|atem:)parameter>',
+        ),
+        markup=r"</?(?:｜DSML｜ ?|atem:)\w*calls>",
+        untyped=True,
+    ),
+    CallFormat(  # MiniCPM 5
+        _tags(
+            rf'<function name="{_NAME}">',
+            _outside(r"<!\[CDATA\[.*?\]\]>", "</function>"),
+            r'<param name="(?P<key>[^"]+)">(?:<!\[CDATA\[(?P<value>.*?)\]\]>|(?P<value>.*?))</param>',
+        ),
+        untyped=True,
+    ),
+    CallFormat(  # Mistral
+        _json(
+            r"\[TOOL_CALLS\](?P<name>[^\[]*)(?:\[CALL_ID\])?(?P<id>\w*)(?:\[ARGS\])?",
+            r"(?=\[TOOL_CALLS\])",
+            name="{name}",
+            id="{id}",
+        )
+    ),
+    CallFormat(_json(r"\[TOOL_CALLS\]")),  # Mistral's earlier list of calls
+    CallFormat(  # Llama 3
+        _json(r'(?=\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"[^"]+"\s*,\s*"parameters"\s*:)'),
+        own_end="<|eom_id|>",
+    ),
+    CallFormat(  # gpt-oss, which names the tool before or after the channel
+        _json(
+            rf"(?:<\|channel\|>\w+ )?to=(?:functions\.)?{_NAME}(?:<\|channel\|>|<\|constrain\|>|[\w ])*<\|message\|>",
+            r"<\|end\|>",
+            name="{name}",
+        )
+    ),
+    CallFormat(  # Inkling
+        _json(r"(?:\A|<\|message_model\|>)[\w.:/-]*<\|content_invoke_tool_json\|>", r"<\|end_message\|>")
+    ),
+    CallFormat(  # DeepSeek V3
+        _json(
+            rf"<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>{_NAME}\s*```json|{_NAME}<｜tool▁sep｜>)",
+            r"(?:```)?<｜tool▁call▁end｜>",
+            name="{name}",
+        ),
+        markup="<｜tool▁calls▁begin｜>|<｜tool▁calls▁end｜>",
+    ),
+    CallFormat(  # Gemma 4
+        {
+            "open_pattern": r"<\|tool_call>(?:call:)?(?P<name>[^{<]*)",
+            "close_pattern": r"<tool_call\|>",
+            "transform": {"name": "{name}", "text": "{content}"},
+        },
+        read=_read_gemma,
+        tokens=(_GEMMA_QUOTE,),
+    ),
+    CallFormat(  # OLMo 3
+        {
+            "open_pattern": r"<function_calls>(?=\s*[\w.:/-]+\()",
+            "close_pattern": _outside(_PYTHON_STRING, "</function_calls>"),
+        },
+        read=_read_python,
+    ),
+)

@@ -1,0 +1,143 @@
+"""Gives a chat template the messages in the form that it takes."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from lightning_rollout.chat.codec import BREAK, any_of
+from lightning_rollout.chat.formats import THINK_TAGS, as_json
+from lightning_rollout.chat.images import without_images
+from lightning_rollout.chat.messages import THINKING_KEYS, concatenated, text_of, thinking_of
+from lightning_rollout.chat.probing import Prober
+from lightning_rollout.errors import InputError
+from lightning_rollout.records import Message, Messages, Schema
+
+_CHATML_HEADER = "<|im_end|><|im_start|>assistant"
+
+
+class ChatTemplate:
+    """
+    Args:
+        owner: The tokenizer or processor that has the template.
+        options: The template's own arguments, such as `enable_thinking`.
+        stops: Tokens that end a reply whatever the template says.
+    """
+
+    def __init__(self, owner: Any, options: dict[str, Any] | None = None, stops: Iterable[str] = ()) -> None:
+        self._owner, self._options, tokenizer = owner, options or {}, getattr(owner, "tokenizer", owner)
+        self.name = f"The chat template of {tokenizer.name_or_path or 'the tokenizer'}"
+        added = tokenizer.added_tokens_decoder.values()
+        tokens, reads_images = {token.content for token in added}, hasattr(owner, "image_processor")
+        prober = Prober(self._apply, str(owner.chat_template), tokens, reads_images)
+        self.traits, self._shows = prober.traits, lru_cache(64)(prober.shows)
+        ends = [*stops, *self.traits.turn_ends]
+        self.turn_end = any_of([*ends, self.traits.past_turn_end])
+        self._special = any_of([*ends, *(token.content for token in added if token.special)])
+
+    def render(self, messages: Messages, tools: Sequence[Schema] = (), finished: bool = False) -> str:
+        """Up to where the model goes on: in a new turn, or in a last message of its own.
+
+        A special token that a message spells out gets a BREAK, so that a tool, say, cannot end its own turn.
+        """
+        if not self._owner.chat_template:
+            raise InputError("The prompt is a chat, but the tokenizer has no chat template.")
+        prefilled = messages[-1]["role"] == "assistant" and not finished
+        options = {"add_generation_prompt": not (prefilled or finished), "continue_final_message": prefilled}
+        whole = [self._with_thinking_apart(message) for message in messages[: len(messages) - prefilled]]
+        messages, tools = self._escaped([[*whole, *messages[len(whole) :]], list(tools)])
+        messages = self._with_known_roles([self._adapted(message) for message in messages])
+        if tools and (self.traits.example_call or not self.traits.lists_tools):
+            messages[0] = messages[0] | {"content": concatenated(self._explanation(tools), messages[0]["content"])}
+        if tools and self.traits.lists_tools:
+            options["tools"] = tools
+        try:
+            text = self._apply(messages, self.traits.takes_parts, **options)
+        except InputError:
+            raise
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"{self.name} refused the messages: {error}") from error
+        return text.replace(ascii(BREAK)[1:-1], BREAK)  # as a template writes it within a Python list
+
+    def is_applied(self, text: str) -> bool:
+        """Whether `text` is a whole prompt, in this template or in ChatML."""
+        if not text.lstrip().startswith(("<", "[")):
+            return False
+        headers = ("".join(self.traits.reply_header.split()), _CHATML_HEADER)
+        return any(len(header) > 5 and header in "".join(text.split()) for header in headers)
+
+    def _apply(self, messages: Messages, as_parts: bool, **options: Any) -> str:
+        messages, _ = without_images(messages, as_parts)
+        return str(self._owner.apply_chat_template(messages, tokenize=False, **self._options | options))
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special.sub(lambda token: token[0][0] + BREAK + token[0][1:], value)
+        if isinstance(value, list):
+            return [self._escaped(one) for one in value]
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(one) for key, one in value.items()}
+        return value
+
+    def _with_thinking_apart(self, message: Message) -> Message:
+        """A file or a client may have left it in the content, where a template with a field for it does not look."""
+        if message["role"] != "assistant" or not self.traits.thinking_key or thinking_of(message):
+            return message
+        before, closer, content = text_of(message["content"]).partition("</think>")
+        thinking = before.lstrip().removeprefix("<think>")
+        was_opened = thinking != before.lstrip() or self.traits.thinking == THINK_TAGS  # perhaps by the prompt
+        if not (closer and was_opened) or "<think>" in thinking:
+            return message
+        return message | {"thinking": thinking.strip(), "content": content.lstrip()}
+
+    def _adapted(self, message: Message) -> Message:
+        traits = self.traits
+        if message["role"] != "assistant":
+            return message
+        thinking, content, calls = thinking_of(message), message["content"], message.get("tool_calls", [])
+        message = {key: value for key, value in message.items() if key not in (*THINKING_KEYS, "tool_calls")}
+        if len(calls) > 1 and not traits.takes_several_calls:
+            raise InputError(f"{self.name} takes one tool call in a message, and this one has {len(calls)}.")
+        if calls and traits.thinking_key and not traits.takes_text_with_calls:
+            thinking, content = "\n".join(filter(None, [thinking, text_of(content)])), ""
+        if calls and traits.writes_calls:
+            message["tool_calls"] = [_with_text_arguments(call) if traits.arguments_as_text else call for call in calls]
+        elif calls:
+            assert traits.calls and traits.calls.write
+            content = concatenated(content, traits.calls.write([call["function"] for call in calls]))
+        if thinking and traits.thinking_key:
+            message[traits.thinking_key] = thinking
+        elif thinking:
+            content = concatenated(traits.thinking.write(thinking), content)
+        return message | {"content": content}
+
+    def _with_known_roles(self, messages: Messages) -> Messages:
+        """Many templates drop a message of a role that they do not know, and some insist on taking turns."""
+        known, joins = list[Message](), False
+        for message in messages:
+            role = "system" if message["role"] == "developer" else message["role"]
+            content, was_joining, joins = message["content"], joins, True
+            if role == "tool" and not self.traits.takes_results:
+                message = {"role": "user", "content": concatenated("<tool_response>", content, "</tool_response>")}
+            elif role == "system" and not self._shows(role):
+                message = {"role": "user", "content": concatenated(content, "\n\n")}
+            elif role in ("system", "user", "assistant", "tool") or self._shows(role):
+                message, joins = message | {"role": role}, False
+            else:
+                raise InputError(f"{self.name} would leave out a message whose role is {role!r}.")
+            if (joins or was_joining) and known and known[-1]["role"] == message["role"] == "user":
+                message = message | {"content": concatenated(known.pop()["content"], message["content"])}
+            known.append(message)
+        return known
+
+    def _explanation(self, tools: Sequence[Schema]) -> str:
+        how = f"To call one, write {self.traits.example_call}\n\n"
+        if self.traits.lists_tools:
+            return f"You can call tools. {how}"
+        warnings.warn("The chat template knows no tools, so the first message explains them.", stacklevel=1)
+        schemas = "\n".join(as_json(tool["function"]) for tool in tools)
+        return f"You can call these tools:\n{schemas}\n{how}"
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    return call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}

@@ -1,0 +1,53 @@
+"""Where a row keeps its gold answer, and where a completion has its own.
+
+The built-in rewards take these functions to a worker process, so they use only the standard library.
+"""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+ANSWER_COLUMNS = ("ground_truth", "label", "reward_model", "solution")  # in verl's, TRL's and OpenRLHF's data sets
+
+
+def answer_column(columns: Collection[str]) -> str | None:
+    """Failing "answer", another trainer's column for it, if only one of those is there."""
+    found = ["answer"] if "answer" in columns else [column for column in ANSWER_COLUMNS if column in columns]
+    return found[0] if len(found) == 1 else None
+
+
+def answer_of(row: Mapping[str, Any]) -> Any:
+    value = row[column] if (column := answer_column(row)) else None
+    return value.get("ground_truth") if column == "reward_model" and isinstance(value, Mapping) else value
+
+
+def accepted_answers(answer: Any) -> list[str]:
+    """As text. There are none for an answer that is missing: None, NaN or blank."""
+    answer = answer.tolist() if hasattr(answer, "tolist") else answer
+    if isinstance(answer, list | tuple):
+        return [text for one in answer for text in accepted_answers(one)]
+    if answer is None or answer != answer:
+        return []
+    if isinstance(answer, float) and answer.is_integer():  # as a column of whole numbers with a gap is stored
+        return [f"{answer:.0f}" if abs(answer) < 2**53 else str(answer), str(answer)]
+    text = str(answer).strip()
+    if text.startswith(('["', "['")):  # a list in a table's cell
+        try:
+            return [text, *accepted_answers(json.loads(text if text[1] == '"' else text.replace("'", '"')))]
+        except ValueError:
+            pass
+    return [text] if text else []
+
+
+def whole_text(completion: Any) -> str:
+    """Of a completion in either of TRL's forms: the last reply, with its thinking in `<think>` tags."""
+    if isinstance(completion, str):
+        return completion
+    reply = completion[-1]
+    thinking = reply.get("reasoning_content") or reply.get("thinking")
+    return (f"<think>\n{thinking}\n</think>\n\n" if thinking else "") + str(reply.get("content") or "")
+
+
+def final_text(completion: Any) -> str:
+    """What follows the thinking. That is nothing if the thinking never ends."""
+    return whole_text(completion).rpartition("</think>")[2].partition("<think>")[0].strip()

@@ -1,0 +1,73 @@
+"""An episode as each kind of reward reads it."""
+
+from typing import Any
+
+from lightning_rollout.chat.messages import THINKING, continued, text_of, with_observation
+from lightning_rollout.records import Episode, Message, Messages, Prompt
+from lightning_rollout.rewards.answers import whole_text
+
+
+def trl_prompt(prompt: Prompt, episode: Episode) -> str | Messages:
+    """In the row's own form, with what an environment added."""
+    if not prompt.content:
+        return episode.prompt or []
+    if isinstance(prompt.content, str):
+        return prompt.content + text_of(episode.observation or "")
+    return with_observation(prompt.content, episode.observation)
+
+
+def trl_completion(prompt: Prompt, episode: Episode) -> str | Messages:
+    """In the prompt's form, text or messages."""
+    if isinstance(prompt.content, str):
+        return episode.text
+    if episode.trl_thinking_key is None:
+        return _verbatim(episode, with_prefilled=False)
+    messages = _messages(episode)
+    # TRL matches results to calls by name. An outside agent's results have only an id.
+    keeps_ids = any(message["role"] == "tool" and "name" not in message for message in messages)
+    renamed = [{episode.trl_thinking_key if key == THINKING else key: one[key] for key in one} for one in messages]
+    return renamed if keeps_ids else [_without_ids(message) for message in renamed]
+
+
+def verl_response(episode: Episode) -> str:
+    return episode.text if episode.response is None else episode.response
+
+
+def verl_turns(episode: Episode) -> int:
+    """The prompt, the replies, and what came between those."""
+    return 2 * len(episode.turns)
+
+
+def last_reply(episode: Episode) -> str:
+    """With its thinking in `<think>` tags, even if the prompt opened it or other markers framed it."""
+    return whole_text(_verbatim(episode, with_prefilled=True))
+
+
+def conversation(prompt: Prompt, episode: Episode) -> tuple[str, str] | tuple[Messages, Messages]:
+    """All that the policy read first, and all that followed. Both are text if it had no chat."""
+    read = episode.prompt or prompt.messages or prompt.content
+    if isinstance(read, str):
+        return read, episode.text
+    if read and read[-1]["role"] == "assistant":
+        first, *others = _verbatim(episode, with_prefilled=False)
+        return read[:-1], [continued(read[-1], first), *others]
+    return read, _verbatim(episode, with_prefilled=True)
+
+
+def _messages(episode: Episode) -> Messages:
+    return episode.messages or [{"role": "assistant", "content": episode.text}]
+
+
+def _verbatim(episode: Episode, with_prefilled: bool) -> Messages:
+    messages = [dict(message) for message in _messages(episode)]
+    for place, (prefilled, text) in episode.verbatim.items():
+        messages[place].pop(THINKING, None)
+        messages[place]["content"] = prefilled + text if with_prefilled else text
+    return messages
+
+
+def _without_ids(message: Message) -> Message:
+    bare: dict[str, Any] = {key: value for key, value in message.items() if key != "tool_call_id"}
+    if "tool_calls" in bare:
+        bare["tool_calls"] = [{"type": "function", "function": call["function"]} for call in bare["tool_calls"]]
+    return bare

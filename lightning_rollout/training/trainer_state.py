@@ -1,0 +1,22 @@
+"""The Trainer's progress, as TRL gives it to a reward function."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+
+def trainer_state(trainer: Trainer) -> SimpleNamespace:
+    """`max_steps` is the real total, also under `max_epochs`. It is -1 if the run has no end."""
+    max_steps, epoch, epochs = trainer.max_steps, float(trainer.current_epoch), trainer.max_epochs
+    if trainer.state.fn == "fit":
+        total = trainer.estimated_stepping_batches
+        max_steps = int(total) if math.isfinite(total) else -1
+        if batches := trainer.num_training_batches:
+            progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+            epoch += progress.current.completed / batches
+            epochs = (
+                math.ceil(max_steps / math.ceil(batches / trainer.accumulate_grad_batches)) if max_steps > 0 else -1
+            )
+    return SimpleNamespace(global_step=trainer.global_step, max_steps=max_steps, epoch=epoch, num_train_epochs=epochs)
