@@ -80,11 +80,9 @@ def measure(name: str, golds: list[Any]) -> None:
     stored = scored([(gold, as_stored(gold)) for gold in golds], True)
     usual = scored([(gold, respelt(as_stored(gold))) for gold in golds], True)
     wrong = scored([(gold, one) for gold in golds for one in sorted(altered(respelt(as_stored(gold))))], False)
-    print(
-        f"{name}: 1 for {stored} as stored, {usual} respelt and {wrong} altered, in {time.perf_counter() - checked:.1f} s."
-        f" Named as unreadable, in {checked - began:.1f} s: {[golds[index] for index in unreadable]}",
-        flush=True,
-    )
+    seconds = time.perf_counter() - checked
+    print(f"{name}: 1 for {stored} as stored, {usual} respelt and {wrong} altered, in {seconds:.1f} s")
+    print(f"  Named as unreadable, in {checked - began:.1f} s: {[golds[index] for index in unreadable]}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,22 @@
 """The chat templates that TRL ships, each on a small byte-level tokenizer that has its tokens."""
 
 import asyncio
+import copy
 import re
+from contextlib import closing, contextmanager
 from functools import cache
 from importlib.resources import files
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from lightning_rollout import TransformersEngine
 from lightning_rollout.chat.codec import BREAK, Codec
 from lightning_rollout.chat.renderer import ChatFormat, Renderer
 from lightning_rollout.records import Completion, Sampling
 from lightning_rollout.workflows.speaker import Speaker, read_input
 from tests import tiny
+from tests.runs import fit, make_module
 
 FOLDER = files("trl") / "chat_templates"
 NAMES = sorted(file.name.removesuffix(".jinja") for file in FOLDER.iterdir() if file.name.endswith(".jinja"))
@@ -79,6 +83,34 @@ class Scripted:
             watch([token] if token not in self.renderer.stop_ids else [])
         reason = "stop" if self._ids[-1] in self.renderer.stop_ids else "length"
         return Completion(request.prompt_ids, self._ids, [0.0] * len(self._ids), reason, 0)
+
+
+class ScriptedEngine(TransformersEngine):
+    """Its replies are those of `script(prompt_ids)`."""
+
+    async def generate(self, request, watch=None):
+        ids = self.script(list(request.prompt_ids))
+        reason = "stop" if ids[-1] in request.sampling.stop_ids else "length"
+        return Completion(request.prompt_ids, ids, [-1.0] * len(ids), reason, 0)
+
+    def run(self, tokenizer, replies, data, rollout, **trainer):
+        """One step, in which a prompt that holds n of the replies gets the next."""
+        self.script = lambda ids: next_reply(tokenizer, replies, ids)
+        module = make_module(copy.deepcopy(make_model()), tokenizer=tokenizer)
+        options = {"num_generations": 2, "max_completion_length": 300, "max_logprob_gap": None, "isolate": False}
+        return fit(self, module, {"chat": None} | data, options | rollout, **{"max_steps": 1} | trainer)
+
+
+@contextmanager
+def scripted_engine():
+    with closing(ScriptedEngine()) as engine:
+        engine.start(make_model(), max_model_len=4096)
+        yield engine
+
+
+def next_reply(tokenizer, replies, prompt_ids):
+    turn = tokenizer.decode(prompt_ids).count("<|im_start|>assistant") - 1
+    return sampled(tokenizer, replies[max(0, turn)])
 
 
 def results_of(reply, content="3"):

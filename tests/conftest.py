@@ -27,6 +27,14 @@ def vllm_engine():
     yield from running(VLLMEngine(buffer_bytes=20_000, kv_cache_memory_bytes=1 << 26), tiny.make_model())
 
 
+@pytest.fixture(scope="session")
+def scripted_engine():
+    from tests import chats
+
+    with chats.scripted_engine() as engine:
+        yield engine
+
+
 @pytest.fixture(params=["transformers_engine", "vllm_engine"])
 def engine(request):
     shared = request.getfixturevalue(request.param)

@@ -16,9 +16,10 @@ from lightning_rollout import Agent, Endpoint
 from lightning_rollout.data.packing import chains
 from lightning_rollout.errors import InputError
 from lightning_rollout.workflows.calling import describe
-from tests import agents, tiny
+from tests import agents, chats, tiny
 from tests.runs import fit
 from tests.serving import QUESTION, Outside, serve, wait_for
+from tests.test_reward_arguments import CALL, END, THINKS
 from tests.test_workflows import assert_is_the_plain_gradient, contents, play
 
 TOOLS = [describe(agents.add)]
@@ -54,6 +55,22 @@ def test_an_unmodified_agent_trains_on_vllm(vllm_engine, agent):
     assert run.metrics[0]["episodes/failed_ratio"] == 0 and "3" in contents(run, "tool")
     assert any(len(chain) > 1 for episode in run.episodes for chain in chains(episode.turns))
     assert_is_the_plain_gradient(run)
+
+
+def test_an_agent_gets_thinking_apart_and_its_next_call_goes_on_from_the_sampled_ids(scripted_engine):
+    def agent(row, base_url, api_key):
+        outside = Outside(base_url, api_key)
+        first = outside.chat(tools=TOOLS).choices[0].message
+        result = {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "3"}
+        deltas = [one.choices[0].delta for one in outside.chat([*QUESTION, first, result], tools=TOOLS, stream=True)]
+        seen.append((first.reasoning_content, first.content, deltas[-1].reasoning_content, deltas[1].content))
+        return 1
+
+    seen, replies = [], [f"{THINKS}Adding.\n{CALL}{END}", f"{THINKS}It is 3.{END}"]
+    rollout = {"workflow": Agent(agent), "reward_funcs": None}
+    run = scripted_engine.run(chats.make_tokenizer("qwen3"), replies, {"train": [{"prompt": "?"}]}, rollout)
+    assert seen == [("maybe 5", "Adding.", "maybe 5", "It is 3.")] * 2
+    assert [len(chains(episode.turns)) for episode in run.episodes] == [1, 1]
 
 
 def test_a_key_stands_for_one_episode_and_ends_with_it(transformers_engine):
@@ -181,6 +198,10 @@ def test_bad_requests_get_openais_errors_and_change_nothing(transformers_engine)
     def image(url):
         return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
 
+    def calling(arguments):
+        call = {"id": "1", "function": {"name": "add", "arguments": arguments}}
+        return {"messages": [*QUESTION, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "3"}]}
+
     def agent(outside):
         def refusal(path="/v1/chat/completions", body=None, **options):
             sent = options or {"json": {"messages": QUESTION} | body}
@@ -202,6 +223,8 @@ def test_bad_requests_get_openais_errors_and_change_nothing(transformers_engine)
                 ),
                 (400, "maximum context length", refusal(body={"messages": QUESTION * 80, "stream": True})),
                 (400, "logit_bias", refusal(body={"logit_bias": {"5": 1}})),
+                (400, "half of a character", refusal(body=calling('{"a": "\\ud83d"}'))),
+                (400, "nested", refusal(body=calling("[" * 3000 + "]" * 3000))),
                 (400, "n: ", refusal(body={"n": 10**6})),
                 (400, "model lacks", refusal("/v1/completions", {"prompt": [10**12]})),
                 (400, "Invalid JSON", refusal(content="[" * 5000)),

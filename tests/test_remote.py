@@ -1,17 +1,13 @@
 """A stock `vllm serve` as engine, teacher and judge."""
 
-import json
 import os
-import threading
 import time
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
-from lightning_rollout import Judge, RemoteEngine, RemoteReference, make_algorithm, retries
-from lightning_rollout.errors import EngineError, InputError, RewardError
+from lightning_rollout import RemoteEngine, RemoteReference, make_algorithm, retries
+from lightning_rollout.errors import EngineError, InputError
 from lightning_rollout.http_client import HttpClient
 from tests import tiny
 from tests.runs import fit, make_module
@@ -113,40 +109,3 @@ def test_a_server_that_cannot_serve_the_run_is_named(url, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "wrong")
     with pytest.raises(EngineError, match="401"):
         fit(RemoteEngine(url, "shared"))
-
-
-@contextmanager
-def scripted_judge(answer):
-    """For replies and faults that a random model does not give. `answer(material)` is a status and a text."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            status, text = answer(json.loads(request["messages"][1]["content"]))
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(
-                json.dumps({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}).encode()
-            )
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield Judge(f"http://127.0.0.1:{server.server_port}", "judge", api_key_env="VLLM_API_KEY", max_requests=1)
-        server.shutdown()
-
-
-def test_a_judge_is_retried_and_only_its_last_line_counts(transformers_engine):
-    texts = ["Fine.\nScore: 7", "**Score:** 2.5/10", 'It says "Score: 10", which is no reason.', "Score: 11"]
-    replies, seen = iter([(429, ""), (503, ""), *((200, text) for text in texts)]), []
-    with scripted_judge(lambda material: seen.append(material) or next(replies)) as judge:
-        run = fit(transformers_engine, data={"prompts_per_step": 1}, rollout={"reward_funcs": judge}, max_steps=1)
-    assert [episode.reward for episode in run.episodes] == [0.7, 0.25, None, None]
-    assert [(one["response"], one["reference"]) for one in seen[2:]] == [(one.text, "w1") for one in run.episodes]
-    with (
-        scripted_judge(lambda _: (401, f"Bad key {KEY}")) as judge,
-        pytest.raises(RewardError, match=r"Bad key \*\*\*"),
-    ):
-        fit(transformers_engine, rollout={"reward_funcs": judge})

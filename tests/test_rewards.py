@@ -13,7 +13,7 @@ import torch
 from lightning_rollout.background import BackgroundLoop
 from lightning_rollout.errors import InputError, RewardError
 from lightning_rollout.records import Completion, Episode, Group, Prompt
-from lightning_rollout.rewards import exact_match, format_reward, math_answer, similarity
+from lightning_rollout.rewards import exact_match, format_reward, similarity
 from lightning_rollout.rewards.functions import make_rewards
 from lightning_rollout.rewards.scorer import Scorer
 from tests.runs import fit
@@ -84,7 +84,7 @@ def test_async_rewards_run_together_and_may_be_objects():
 )
 def test_verls_compute_score_runs_unchanged(columns):
     def compute_score(data_source, solution_str, ground_truth, extra_info=None):
-        assert (data_source, extra_info) == ("set", {"index": 1})
+        assert (data_source, extra_info) == ("set", {"index": 1, "num_turns": 2, "rollout_reward_scores": {}})
         return {"score": solution_str == ground_truth, "chars": len(solution_str), "pred": solution_str}
 
     async def async_score(solution_str, ground_truth, **kwargs):
@@ -159,38 +159,6 @@ def test_a_group_is_scored_while_others_are_still_generating(transformers_engine
     calls, scored, generate = [], threading.Event(), transformers_engine.generate
     monkeypatch.setattr(transformers_engine, "generate", last_waits_for_a_score)
     assert fit(transformers_engine, rollout={"reward_funcs": reward}, max_steps=1).metrics[0]["reward"] == 1
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "expected"),
-    [
-        (r"So \boxed{72}.", "48 + 24 = 72\n#### 72", 1),
-        ("She has 48, so the answer is 72.", 72, 1),
-        ("The answer is 48 + 24\n#### 72", "72", 1),
-        (r"\boxed{1200}", "#### 1,200", 1),
-        (r"\boxed{1,450,000}", "1450000", 1),
-        (r"\boxed{0.5}", r"\frac{1}{2}", 1),
-        (r"\boxed{0.00001}", 1e-05, 1),
-        (r"\boxed{18}", "$18", 1),
-        (r"\boxed{-3}", "#### -3", 1),
-        (r"\boxed{48}", "48 + 24 = 72\n#### 72", 0),
-        ("", "72", 0),
-        ("72", None, None),
-        ("72", "", None),
-    ],
-)
-def test_math(completion, answer, expected):
-    assert totals("math", [completion], answer=answer, timeout=60) == [expected]
-
-
-def test_math_works_outside_the_main_thread():
-    assert asyncio.run(asyncio.to_thread(math_answer, [r"\boxed{2}"], ["2"])) == [1]
-
-
-def test_an_answer_that_cannot_be_verified_in_time_is_counted():
-    group = score("math", [r"\boxed{9^{9^{9^{9}}}}", "2"], answer="2")
-    assert [episode.reward for episode in group.episodes] == [0, 1]
-    assert group.metrics["rewards/math/unverifiable"] == [1, 0]
 
 
 def test_text_rewards():

@@ -19,7 +19,18 @@ TOOLS = [
     }
     for name in ("look_up", "web.search-2")
 ]
-WORDS = ["another thing", "Grüße 🙂", "12", "true", "null", "a, b=c)", "{x: [1]}", "<b>&amp;", "two\n\n lines", chats.EOS]
+WORDS = [
+    "another thing",
+    "Grüße 🙂",
+    "12",
+    "true",
+    "null",
+    "a, b=c)",
+    "{x: [1]}",
+    "<b>&amp;",
+    "two\n\n lines",
+    chats.EOS,
+]
 QUOTED = ['say "hi"', "it's", "C:\\new\\", '"}']
 # These write a string between quotes without escaping it, so no reader can tell where it ends.
 CANNOT_QUOTE = ("lfm2_2_5", "lfm2_2_5_v2", "lfm2_2_5_vl", "lfm2_2_5_vl_v2")
@@ -65,7 +76,10 @@ def in_its_form(renderer, reply):
         written = turn.removeprefix(header)
         reply = {key: value for key, value in reply.items() if key != "reasoning_content" or "Hm. " in turn}
     else:  # the prompt opens or closes a place for thinking, which the template's own turn lacks
-        thought, reply = reply.get("reasoning_content", ""), {key: reply[key] for key in reply.keys() - {"reasoning_content"}}
+        thought, reply = (
+            reply.get("reasoning_content", ""),
+            {key: reply[key] for key in reply.keys() - {"reasoning_content"}},
+        )
         turn = after_question(reply).removeprefix(renderer.template.traits.reply_header)
         written = turn.rpartition(thinking.closer)[2]
         if renderer.reader.prefilled(header):
@@ -94,7 +108,10 @@ def test_a_reply_parses_back_and_keeps_its_ids_wherever_the_template_keeps_it(na
 
         chat = [*QUESTION, reply, *(chats.results_of(reply, "Found.") or [{"role": "user", "content": "Found."}])]
         following = talk.next_prompt(chat, TOOLS)
-        text, said = following.text.replace(BREAK, ""), decode([*reply.completion.prompt_ids, *reply.completion.token_ids[:-1]])
+        text, said = (
+            following.text.replace(BREAK, ""),
+            decode([*reply.completion.prompt_ids, *reply.completion.token_ids[:-1]]),
+        )
         assert "Found." in text and "web.search-2" in text
         if text.startswith(said):
             assert talk.reuses(reply, chat, TOOLS), written

@@ -18,12 +18,12 @@ _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\
 _MAY_BE_NULL = ("default", "const")  # in a JSON schema
 
 
-def read_prompt(value: Any) -> str | Messages:
+def read_prompt(value: Any, column: str) -> str | Messages:
     """Text, or a chat. A table's cell may hold a chat as JSON, or as Python prints it."""
+    if value is None or (isinstance(value, str) and not value.strip()):
+        raise _not_messages(value, repr(column))
     if not isinstance(value, str):
         return read_messages(value)
-    if not value.strip():
-        raise _not_messages(value)
     if _CHAT_AS_TEXT.match(value) and isinstance(chat := read_literal(value), list):
         return read_messages(chat)
     return str(plain_data(value))
@@ -183,5 +183,5 @@ def _without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
     return [_without_nulls(one, keep) for one in value] if isinstance(value, list) else value
 
 
-def _not_messages(value: Any) -> InputError:
-    return InputError(f"A prompt must be text, or a list of messages with a 'role' and a 'content', not {value!r:.80}.")
+def _not_messages(value: Any, name: str = "A prompt") -> InputError:
+    return InputError(f"{name} must be text, or a list of messages with a 'role' and a 'content', not {value!r:.80}.")

@@ -123,7 +123,9 @@ def _content(regions: list[tuple[str, Any]]) -> str:
 
 def _cast(call: Call, tools: Sequence[Schema]) -> None:
     """Transformers has cast what is JSON of a declared type. Some templates write Python, and some tools no type."""
-    function: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == call["name"]), {})
+    function: dict[str, Any] = next(
+        (tool["function"] for tool in tools if tool["function"]["name"] == call["name"]), {}
+    )
     properties = (function.get("parameters") or {}).get("properties")
     for key, schema in properties.items() if isinstance(properties, dict) else ():
         value = call["arguments"].get(key)

@@ -56,7 +56,7 @@ def load_table(
         row = table.rows[index] = blank | row | {alias: row.get(column) for alias, column in aliases.items()}
         if prompt_key is not None:
             with naming_row(name, index):
-                row[prompt_key] = read_prompt(row[prompt_key])
+                row[prompt_key] = read_prompt(row[prompt_key], prompt_key)
     return table
 
 

@@ -114,7 +114,13 @@ def _same_value(gold: str, given: str) -> bool:
     first, second = as_fraction(gold), as_fraction(given)
     if first is not None and second is not None:
         return abs(first - second) <= tolerance * min(abs(first), Fraction(1, 10))
+    if not tolerance:  # as floats, they would be compared to six decimals, and large ones by their rounding errors
+        gold, given = (re.sub(r"(\d*)\.(\d+)", _as_ratio, text) for text in (gold, given))
     return _same_expression(_parse(gold), _parse(given), float(tolerance))
+
+
+def _as_ratio(decimal: re.Match[str]) -> str:
+    return rf"\frac{{{int(decimal[1] + decimal[2])}}}{{{10 ** len(decimal[2])}}}"
 
 
 def _is_rounded(gold: str, given: str) -> bool:
@@ -131,7 +137,16 @@ def _same_expression(gold: Any, given: Any, tolerance: float) -> bool:
         return False
     if not verify(gold, given, allow_set_relation_comp=True, timeout_seconds=_seconds(), raise_on_error=True):
         return False
-    expected, actual = map(timeout(_seconds())(_tiny_numbers), (gold, given))
+    return bool(timeout(_seconds())(_is_confirmed)(gold, given, tolerance))
+
+
+def _is_confirmed(gold: Any, given: Any, tolerance: float) -> bool:
+    """math-verify accepts any equation that has the same solutions, and rounds small numbers to 0."""
+    if getattr(gold, "is_Equality", False) and getattr(given, "is_Equality", False):
+        first, second = ((one.lhs - one.rhs).doit() for one in (gold, given))
+        if not (gold.lhs.is_Symbol or (first / second).simplify().is_number):
+            return False
+    expected, actual = _tiny_numbers(gold), _tiny_numbers(given)
     pairs = zip(expected, actual, strict=False)
     return len(expected) == len(actual) and all(abs(a - b) <= abs(a) * (tolerance or 1e-12) for a, b in pairs)
 

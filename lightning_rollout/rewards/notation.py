@@ -158,4 +158,7 @@ def _unit_name(unit: str) -> str:
     if unit.startswith("base "):
         return unit
     name = re.sub(r"[. ]|\^.*|\A(?:square|sq\b|cubic)", "", unit)
-    return next((names[0] for names in _UNITS if name in names or name.removesuffix("s") in names[1:]), "")
+    singular = name.removesuffix("s") if len(name) > 2 else name
+    known = next((names[0] for names in _UNITS if name in names or singular in names), "")
+    power = "".join(re.findall(r"-?\d", re.sub(r"\Asq", "2", unit).replace("cubic", "3")))
+    return known and known + power

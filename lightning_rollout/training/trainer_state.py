@@ -13,10 +13,9 @@ def trainer_state(trainer: Trainer) -> SimpleNamespace:
     if trainer.state.fn == "fit":
         total = trainer.estimated_stepping_batches
         max_steps = int(total) if math.isfinite(total) else -1
-        if batches := trainer.num_training_batches:
+        if 0 < (batches := trainer.num_training_batches) < math.inf:  # it may not be known in the sanity check
             progress: Any = trainer.fit_loop.epoch_loop.batch_progress
             epoch += progress.current.completed / batches
-            epochs = (
-                math.ceil(max_steps / math.ceil(batches / trainer.accumulate_grad_batches)) if max_steps > 0 else -1
-            )
+            steps_per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
+            epochs = math.ceil(max_steps / steps_per_epoch) if max_steps > 0 else -1
     return SimpleNamespace(global_step=trainer.global_step, max_steps=max_steps, epoch=epoch, num_train_epochs=epochs)
