@@ -70,7 +70,7 @@ class RolloutCallback(Callback):
         val_temperature: 0 is greedy.
         val_max_completion_length: By default, `max_completion_length`.
         main_reward: The name of the reward that decides pass@k and dynamic sampling, or a dict of names by data set.
-            By default "math" or "exact_match" if there is one, and otherwise the sum of all.
+            By default a reward of accuracy, such as "math": see docs/rewards.md.
         pass_reward: The value of that at which a validation sample counts towards pass@k.
         reward_timeout: Seconds for one call of a reward.
         isolate: Whether sync rewards and tools run in worker processes. By default, those that keep no state do.

@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -103,6 +105,7 @@ def test_a_boxed_answer(gold, right, wrong):
         (r"\boxed{12}, \boxed{12}", "12", 1),
         (r"\boxed{12", "13", 0),
         (r"\boxed{}", "12", 0),
+        (r"\boxed{" + "(" * 400 + "12" + ")" * 400 + "}", "12", 0),
         (r"\boxed{60}\%", "0.6", 0),
         ("<answer>12</answer> of 15", "12", 1),
         ("<answer>There are 12 of the jars left.</answer>", "12", 1),
@@ -151,9 +154,10 @@ def test_an_answer_that_cannot_be_verified_in_time_is_counted():
     assert group.metrics["rewards/math/unverifiable"] == [1, 0]
 
 
-@pytest.mark.parametrize("name", BY_NAME)
-def test_the_built_in_rewards_can_run_in_a_worker(name):
-    assert stateless_parts(BY_NAME[name]) is not None
+def test_a_worker_can_run_the_built_in_rewards_without_importing_torch():
+    assert all(stateless_parts(reward) is not None for reward in BY_NAME.values())
+    program = "import sys, lightning_rollout.rewards; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_gold_answers_that_cannot_be_read_are_named_before_an_engine_starts(monkeypatch):

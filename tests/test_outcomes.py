@@ -1,9 +1,12 @@
 """What counts as success, and what an episode earns that a limit ended."""
 
+from functools import partial
+
 import pytest
 
 from lightning_rollout import make_algorithm
 from lightning_rollout.errors import InputError
+from lightning_rollout.rewards import format_reward
 from tests import tiny
 from tests.runs import fit, make_module
 from tests.test_workflows import play
@@ -23,6 +26,7 @@ def tidy(completions):
         ({"reward_funcs": [wrong, tidy], "main_reward": "wrong"}, "accuracy"),
         ({"reward_funcs": {"quiz": [wrong, tidy]}, "main_reward": {"quiz": "wrong"}}, "accuracy"),
         ({"reward_funcs": [tidy, "exact_match"]}, "accuracy"),
+        ({"reward_funcs": [partial(format_reward, format_pattern=".*"), wrong]}, "accuracy"),
         ({"reward_funcs": [tidy, "exact_match"], "main_reward": "tidy"}, "form"),
     ],
 )

@@ -56,6 +56,8 @@ def parts(reply):
         ("nemotron_3_nano", "maybe 5, or", ("maybe 5, or", "")),
         ("deepseek_r1_distill", "maybe 5</think>4<｜end▁of▁sentence｜>", ("maybe 5", "4")),
         ("gptoss", f"{HARMONY}<|channel|>final<|message|>42<|return|>", ("Plan.", "42")),
+        ("glm4moe", "\n<think>maybe 5, or", ("maybe 5, or", "")),
+        ("llama3_1", "<think>maybe 5</think> 4<|eot_id|>", ("maybe 5", "4")),
         ("gptoss", "<|channel|>analysis<|message|>Plan", ("Plan", "")),
         ("gemma4", "<|channel>thought\nPlan.\n<channel|>42<turn|>", ("Plan.", "42")),
     ],
@@ -67,12 +69,21 @@ def test_thinking_is_apart_from_the_answer(name, written, expected, own_template
     assert expected[1] in reply.text and (expected[0] or "") in reply.text and "analysis" not in reply.text
 
 
-def test_an_answer_streams_while_it_is_sampled():
-    shown = []
-    talk_for("qwen3").reply(
-        QUESTION, "<think>a</think>\n\nIt is four. Stop<|im_end|>", on_text=shown.append, stop=["Stop"]
-    )
-    assert "".join(shown) == "It is four. " and len(shown) > 5
+@pytest.mark.parametrize("own_template", [False, True])
+@pytest.mark.parametrize("start", ["<think>a</think>\n\n", " "])
+def test_an_answer_streams_while_it_is_sampled(own_template, start):
+    shown, talk = [], talk_for("qwen3", own_template)
+    reply = talk.reply(QUESTION, f"{start}It is four. Stop<|im_end|>", on_text=shown.append, stop=["Stop"])
+    assert "".join(shown) == reply["content"] and reply["content"].strip() == "It is four." and len(shown) > 5
+
+
+@pytest.mark.parametrize("name", ["lfm2_2_5", "qwen3_coder", "glm4moe"])
+def test_a_reply_that_opens_without_end_is_read_in_passing(name):
+    """A parser that backtracks would never finish."""
+    openings = "<|tool_call_start|>[add(a=<tool_call><function=add>" + "[a<parameter=a><arg_key>" * 2000
+    talk = talk_for(name)
+    reply = talk.reply(QUESTION, openings + chats.EOS, TOOLS)
+    assert parts(reply)[2] in ([], [{"name": "add", "arguments": {}}])
 
 
 @pytest.mark.parametrize("own_template", [False, True])
@@ -265,10 +276,10 @@ def test_an_unknown_form_of_call_is_refused_by_name_until_it_is_described():
 def test_what_a_template_would_leave_out_is_refused_or_moved():
     with pytest.raises(InputError, match="role is 'narrator'"):
         make_renderer("qwen2_5").render([{"role": "narrator", "content": "Once"}, *QUESTION])
+    twice = [*QUESTION, {"role": "assistant", "content": "", "tool_calls": [CALL] * 2}, RESULT, RESULT]
+    assert make_renderer("gptoss").render(twice).text.count("<|call|><|start|>functions.add") == 2
     with pytest.raises(InputError, match="takes one tool call"):
-        make_renderer("gptoss").render(
-            [*QUESTION, {"role": "assistant", "content": "", "tool_calls": [CALL] * 2}, RESULT]
-        )
+        make_renderer("gptoss").render(twice[:-1])
     assert (
         "Be brief.\n\nWhat is"
         in make_renderer("gemma").render([{"role": "system", "content": "Be brief."}, *QUESTION]).text

@@ -45,6 +45,7 @@ CASES = {
     "prefilled thinking": ("qwen3_5_think", QUESTION, [f"maybe 5\n</think>\n\n4{END}"], {}),
     "thinking, parsed": ("qwen3", QUESTION, [f"{THINKS}4{END}"], {}),
     "prefilled thinking, parsed": ("qwen3_5_think", QUESTION, [f"maybe 5\n</think>\n\n4{END}"], {}),
+    "no field for thinking, parsed": ("olmo3_instruct", QUESTION, [f"{THINKS}4{END}"], {}),
     "a call without tools, parsed": ("qwen3", QUESTION, [f"{CALL}{END}"], {}),
     "channels, parsed": (
         "gptoss",

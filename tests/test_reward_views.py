@@ -192,6 +192,8 @@ def test_a_reward_model_reads_the_environments_question_the_tools_and_the_calls(
         {"role": "tool", "content": FOUR},
         {"role": "assistant", "reasoning_content": "So four.", "content": "4"},
     ]
+    second_prompt = chats.make_tokenizer("qwen3_5_think").decode(list(run.episodes[0].turns[1].prompt_ids))
+    assert f"<tool_response>\n{FOUR}\n</tool_response>" in second_prompt  # the tool returned a list of parts
     assert tokenizer.decode(read[0]) == tokenizer.apply_chat_template(expected, run.episodes[0].tools, tokenize=False)
 
 

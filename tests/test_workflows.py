@@ -7,7 +7,7 @@ import pytest
 from lightning_rollout import EpisodeOver, TextArena, TextEnvironment, make_algorithm
 from lightning_rollout.data.packing import Sample
 from lightning_rollout.errors import InputError, WorkflowError
-from tests import agents, tiny
+from tests import agents, chats, tiny
 from tests.agents import add, fail, make_agent_module
 from tests.runs import fit
 
@@ -255,6 +255,19 @@ class LowWords:
     async def step(self, action):
         self.steps += 1
         return "w3", float(action.split(" ")[0] in tiny.WORDS[:10]), self.steps == 3, False, {}
+
+
+def test_an_environments_action_is_the_reply_without_its_thinking(scripted_engine):
+    class Once:
+        def reset(self, seed):
+            return "Move.", {}
+
+        def step(self, action):
+            return "", float(action == "[e4]"), True, False, {}
+
+    rollout, data = {"workflow": TextEnvironment(Once), "reward_funcs": None}, {"train": [{}], "prompt_key": None}
+    run = scripted_engine.run(chats.make_tokenizer("qwen3_5_think"), ["[d4]?</think>[e4]<|im_end|>"], data, rollout)
+    assert run.episodes[0].reward == 1
 
 
 def test_held_out_reward_rises_in_an_environment_without_prompts(transformers_engine):

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import regex
-
-from lightning_rollout.chat.messages import read_literal
+from lightning_rollout.chat.messages import read_literal, text_of
+from lightning_rollout.records import Message
 
 Call = dict[str, Any]  # {"name", "arguments"}, and an "id" if the model wrote one
 _NAME = r"(?P<name>[\w.:/-]+)"
@@ -98,10 +97,13 @@ def _json(opener: str, closer: str | None = None, **captured: str) -> dict[str, 
     return field | {"close_pattern": _outside(_JSON_STRING, closer)} if closer else field
 
 
-def _tags(opener: str, closer: str, argument: str) -> dict[str, Any]:
+def _tags(opener: str, closer: str, key: str, value: str) -> dict[str, Any]:
+    """`key` is a pattern for an argument up to its value, and `value` for the rest."""
+    # If one value is never closed, no later one is, and a search from each would take quadratic time.
+    argument = rf"{key}(?:{value}|.*(*SKIP)(*FAIL))"
     return {
         "open_pattern": opener,
-        "close_pattern": closer,
+        "close_pattern": _outside(re.sub(r"\?P<\w+>", "?:", argument), closer),
         "content": "xml-inline",
         "content_args": {"tag_pattern": argument},
         "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
@@ -109,7 +111,7 @@ def _tags(opener: str, closer: str, argument: str) -> dict[str, Any]:
 
 
 def _outside(string: str, pattern: str) -> str:
-    """`pattern`, but not within a string."""
+    """`pattern`, but not within a `string`."""
     return rf"(?:{string})(*SKIP)(*FAIL)|{pattern}"
 
 
@@ -118,23 +120,23 @@ def _tool_call_tag(expected: str) -> str:
     return rf"<tool_call>(?=\s*{expected}|(?:(?!<tool_call>).)*?</tool_call>)"
 
 
-_PYTHON_VALUE = rf"""(?:{_PYTHON_STRING}|[^,()\[\]{{}}'"]++|[(\[{{](?:(?&value)|,)*+[)\]}}])++"""
-_PYTHON_CALL = regex.compile(
-    rf"[\s,]*{_NAME}\((?:\s*(?P<key>[\w.-]+)\s*=(?P<argument>(?&value)),?)*\s*\)(?(DEFINE)(?P<value>{_PYTHON_VALUE}))",
-    regex.DOTALL,
-)
-
-
 def _read_python(text: str) -> list[Call]:
-    """`f(a=1), g(b="x")`, with values as Python or JSON writes them."""
-    text, calls = text.removeprefix("[").removesuffix("]").strip(), list[Call]()
-    place = 0
-    while place < len(text) or not calls:
-        if not (found := _PYTHON_CALL.match(text, place)):
-            raise ValueError("A call must be written as name(argument=value, ...).")
-        values = map(_read_python_value, found.captures("argument"))
-        calls.append({"name": found["name"], "arguments": dict(zip(found.captures("key"), values, strict=True))})
-        place = found.end()
+    """`f(a=1), g(b="x")`, with values as Python or JSON writes them. Not by `ast`, since `web-search` is a name."""
+    text, calls = text.removeprefix("[").removesuffix("]"), list[Call]()
+    depth = start = 0
+    for piece in re.finditer(rf"{_PYTHON_STRING}|[()\[\]{{}},]", text, re.DOTALL):
+        sign = piece[0]
+        if depth == 0 and sign == "(":
+            calls.append({"name": text[start : piece.start()].strip().removeprefix(",").strip(), "arguments": {}})
+            start = piece.end()
+        elif calls and depth == 1 and sign in (",", ")"):
+            key, _, value = text[start : piece.start()].partition("=")
+            if key.strip():
+                calls[-1]["arguments"][key.strip()] = _read_python_value(value)
+            start = piece.end()
+        depth += (sign in ("(", "[", "{")) - (sign in (")", "]", "}"))
+    if depth or text[start:].strip() or not calls or not all(re.fullmatch(_NAME, call["name"]) for call in calls):
+        raise ValueError("A call must be written as name(argument=value, ...).")
     return calls
 
 
@@ -168,9 +170,18 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def _write_json(calls: list[Call]) -> str:
+    return "".join(f"<tool_call>{as_json(call)}</tool_call>" for call in calls)
+
+
+def content_with_calls(message: Message) -> str:
+    """For a reader of plain text."""
+    return text_of(message["content"]) + _write_json([call["function"] for call in message.get("tool_calls", ())])
+
+
 JSON_IN_TAGS = CallFormat(  # Hermes, Qwen2.5, Qwen3, SmolLM3
     _json(_tool_call_tag(r"\{"), "</tool_call>"),
-    write=lambda calls: "".join(f"<tool_call>{as_json(call)}</tool_call>" for call in calls),
+    write=_write_json,
 )
 PYTHON_IN_TOKENS = CallFormat(  # LFM2
     {"open_pattern": r"<\|tool_call_start\|>", "close_pattern": _outside(_PYTHON_STRING, r"<\|tool_call_end\|>")},
@@ -183,16 +194,18 @@ CALL_FORMATS = (
     CallFormat(  # Qwen3-Coder, Qwen3.5, Nemotron, LFM3
         _tags(
             _tool_call_tag("<function=") + r"\s*(?:<function=)?(?P<name>[^<>\n]*)>?",
-            _outside(r"<parameter=.*?</parameter>", "(?:</function>\\s*)?</tool_call>"),
-            r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+            "</tool_call>",
+            r"<parameter=(?P<key>[^<>\n]+)>\n?",
+            r"(?P<value>.*?)\n?</parameter>",
         ),
         untyped=True,
     ),
     CallFormat(  # GLM, Laguna
         _tags(
             _tool_call_tag(r"[\w.:/-]+\s*<arg_key>") + r"\s*(?P<name>[^<\s]*)",
-            _outside(r"<arg_value>.*?</arg_value>", "</tool_call>"),
-            r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+            "</tool_call>",
+            r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>",
+            r"(?P<value>.*?)</arg_value>",
         ),
         untyped=True,
     ),
@@ -200,7 +213,8 @@ CALL_FORMATS = (
         _tags(
             rf'<(?:｜DSML｜ ?|atem:)invoke name="{_NAME}">',
             r"</(?:｜DSML｜ ?|atem:)invoke>",
-            r'parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</(?:｜DSML｜ ?|atem:)parameter>',
+            r'parameter name="(?P<key>[^"]+)"[^<>]*>',
+            r"(?P<value>.*?)</(?:｜DSML｜ ?|atem:)parameter>",
         ),
         markup=r"</?(?:｜DSML｜ ?|atem:)\w*calls>",
         untyped=True,
@@ -208,8 +222,9 @@ CALL_FORMATS = (
     CallFormat(  # MiniCPM 5
         _tags(
             rf'<function name="{_NAME}">',
-            _outside(r"<!\[CDATA\[.*?\]\]>", "</function>"),
-            r'<param name="(?P<key>[^"]+)">(?:<!\[CDATA\[(?P<value>.*?)\]\]>|(?P<value>.*?))</param>',
+            "</function>",
+            r'<param name="(?P<key>[^"]+)">',
+            r"(?:<!\[CDATA\[(?P<value>.*?)\]\]>|(?P<value>.*?))</param>",
         ),
         untyped=True,
     ),

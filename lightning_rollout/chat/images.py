@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_rollout.chat.messages import parts_of
 from lightning_rollout.errors import InputError
 from lightning_rollout.records import NO_ENGINE, Completion, Images, Messages
 
@@ -72,8 +73,7 @@ def without_images(messages: Messages, as_parts: bool) -> tuple[Messages, list[F
     """For a template, which takes each content either as text or as parts."""
     bare, files = [], []
     for message in messages:
-        content = message.get("content") or ""
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+        parts = parts_of(message.get("content") or "")
         for place, part in enumerate(parts):
             kind = part.get("type") if isinstance(part, Mapping) else None
             if kind in _IMAGE_PARTS and as_parts:

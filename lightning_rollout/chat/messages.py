@@ -101,6 +101,10 @@ def text_of(content: Any) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
+def parts_of(content: Any) -> list[Any]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+
+
 def thinking_of(message: Message) -> str:
     return next((message[key] for key in THINKING_KEYS if isinstance(message.get(key), str) and message[key]), "")
 
@@ -109,8 +113,7 @@ def concatenated(*contents: Any) -> Any:
     """Text if all are text, and otherwise parts."""
     if all(isinstance(content, str) for content in contents):
         return "".join(contents)
-    as_parts = ([{"type": "text", "text": one}] if isinstance(one, str) else one for one in contents if one)
-    return [part for parts in as_parts for part in parts]
+    return [part for content in contents if content for part in parts_of(content)]
 
 
 def continued(prefill: Message, reply: Message) -> Message:

@@ -67,7 +67,9 @@ class ReplyParser:
         return Parts(_content(regions), "\n".join(filter(None, thoughts)) if thoughts else None, calls, others)
 
     def stream(self, prefix: str, on_text: Callable[[str], object]) -> "ContentStream":
-        return ContentStream(ResponseParser(self._template, prefix), on_text, not self._is_ours)
+        content = self._template.fields.get("content")
+        strips = content is None or content.content_args.get("strip", True)
+        return ContentStream(ResponseParser(self._template, prefix), strips, on_text)
 
     def _read(self, value: Any, tools: Sequence[Schema]) -> list[Call]:
         calls = (self._calls.read if self._calls else read_calls)(value)
@@ -85,18 +87,25 @@ class ReplyParser:
 class ContentStream:
     """Passes on a reply's content while it is sampled, as far as it is sure to begin the parsed content."""
 
-    def __init__(self, parser: ResponseParser, on_text: Callable[[str], object], holds_all: bool) -> None:
-        self._parser, self._on_text, self._holds_all = parser, on_text, holds_all
+    def __init__(self, parser: ResponseParser, strips: bool, on_text: Callable[[str], object]) -> None:
+        self._parser, self._strips, self._on_text = parser, strips, on_text
+        self._holds_all = False
         self._after_markup, self._held, self._shown = bool(parser.initial_events), "", 0
 
     def add(self, text: str) -> None:
-        for event in () if self._holds_all else self._parser.feed(text):
+        try:
+            events = [] if self._holds_all else self._parser.feed(text)
+        except ValueError:  # in another field of a tokenizer's own template
+            events, self._holds_all = [], True
+        for event in events:
             if event["field"] != "content":
                 self._after_markup = True
                 self._holds_all |= self._shown > 0
+            elif event["type"] == "region_close":
+                self._holds_all |= self._shown > 0
             elif event["type"] == "region_chunk" and not self._holds_all:
                 self._held += event["text"]
-                if self._after_markup and not self._shown:
+                if not self._shown and (self._after_markup or self._strips):
                     self._held = self._held.lstrip()
                 sure = self._held.rstrip()
                 self._held = self._held[len(sure) :]

@@ -167,7 +167,8 @@ class Renderer:
         history = histories.find(prompt, reply)
         # Counted, because the turns before this one may have been rewritten.
         end = next(islice(turn_end.finditer(text), len(turn_end.findall(prompt)), None), None)
-        if history is None or end is None:
+        is_split = len(reply.get("tool_calls", ())) > 1 and not self.template.traits.takes_several_calls
+        if history is None or end is None or is_split:
             return None, None
         (gap,) = encode_rendered(tokenizer, [text[end.start() :]])
         own_end = self.template.traits.calls and self.template.traits.calls.own_end

@@ -38,25 +38,29 @@ class ReplyReader:
         self._own: dict[bool, ReplyParser] = {}
         own = getattr(tokenizer, "response_template", None) or {}
         fields = own.get("fields", {})
-        if without_calls := {name: field for name, field in fields.items() if name != "tool_calls"}:
+        usual_key = "thinking" if traits.thinking_key == "thinking" else THINKING
+        own_key = next((key for key in THINKING_KEYS if key in fields), None)
+        self._trl_key, self._trl_parses_thinking = own_key or usual_key, bool(own_key)
+        self.has_own_template = bool(own)
+        if own:
+            fields = fields if own_key else fields | {THINKING: traits.thinking.field}
+            without_calls = {name: field for name, field in fields.items() if name != "tool_calls"}
             self._own[False] = ReplyParser(own | {"fields": without_calls})
         # A model that was told of another form writes that.
         if "tool_calls" in fields and (traits.writes_calls or not traits.example_call):
-            self._own[True] = ReplyParser(own)
+            self._own[True] = ReplyParser(own | {"fields": fields})
         special = {number: one.content for number, one in tokenizer.added_tokens_decoder.items() if one.special}
         self.special_ids = frozenset(special)
         self._markers = {
             parser: frozenset(number for number, token in special.items() if parser.knows(token))
             for parser in (*self._ours.values(), *self._own.values())
         }
-        usual_key = "thinking" if traits.thinking_key == "thinking" else THINKING
-        self._trl_key = next((key for key in THINKING_KEYS if key in fields), usual_key)
-        self.has_own_template = bool(own)
 
     def trl_thinking_key(self, has_tools: bool) -> str | None:
         """TRL parses a reply only with a response template or tools. Without, it would lose markers that are tokens."""
         keeps_tags = self._thinking == THINK_TAGS and not self._markers[self._ours[False]]
-        return None if keeps_tags and not (self.has_own_template or has_tools) else self._trl_key
+        is_parsed = self._trl_parses_thinking if self.has_own_template else has_tools
+        return None if keeps_tags and not is_parsed else self._trl_key
 
     def check_calls(self) -> None:
         if self._template.traits.calls is None and True not in self._own:
@@ -83,7 +87,7 @@ class ReplyReader:
 
     def stream(self, ending: str, on_text: Callable[[str], object]) -> ContentStream:
         parser = self._parser(ending, False)
-        return parser.stream(self.prefilled(ending), on_text)
+        return parser.stream(self._prefix(parser, ending), on_text)
 
     def read(
         self,
@@ -140,21 +144,21 @@ class ReplyReader:
         is_needed = find_calls and self._template.traits.calls is None
         return own if own and (is_needed or own.finds_start_in(ending)) else self._ours[find_calls]
 
-    def _parse(self, parser: ReplyParser, text: str, ending: str, tools: Sequence[Schema], stop: list[int]) -> Parts:
-        prefilled = self.prefilled(ending)
-        if prefilled and self._thinking.closer not in text:  # which some response templates take for an answer
-            return Parts("", text.strip())
+    def _prefix(self, parser: ReplyParser, ending: str) -> str:
         if parser in self._ours.values():
-            return parser.parse(text, prefilled, tools)
-        # A response template may close a region with the stop token.
-        ends = [*self._tokenizer.convert_ids_to_tokens(stop), *self._template.traits.turn_ends] if stop else []
-        end = next((token for token in ends if token and parser.knows(token)), "")
-        parts = parser.parse(text + end, ending if parser.finds_start_in(ending) else "", tools)
-        thinking = parts.thinking and parts.thinking.removesuffix(end)
-        if thinking is None and (tagged := self._ours[False].parse(text, prefilled)).thinking is not None:
-            # It has no field for this thinking, or saw none because it was cut off.
-            return parts._replace(content=parts.content.removesuffix(end)) if parts.calls else tagged
-        return parts._replace(content=parts.content.removesuffix(end), thinking=thinking)
+            return self.prefilled(ending)
+        return ending if parser.finds_start_in(ending) else ""
+
+    def _parse(self, parser: ReplyParser, text: str, ending: str, tools: Sequence[Schema], stop: list[int]) -> Parts:
+        opener, closer = self._thinking.opener, self._thinking.closer
+        if (self.prefilled(ending) or text.lstrip().startswith(opener)) and closer not in text:
+            return Parts("", text.strip().removeprefix(opener).strip())  # some response templates see an answer here
+        end = ""
+        if stop and parser in self._own.values():  # it may close a region with the stop token
+            ends = [*self._tokenizer.convert_ids_to_tokens(stop), *self._template.traits.turn_ends]
+            end = next((token for token in ends if token and parser.knows(token)), "")
+        parts = parser.parse(text + end, self._prefix(parser, ending), tools)
+        return parts._replace(content=parts.content.removesuffix(end))
 
 
 def _with_ids(calls: Sequence[Call], seed: int) -> list[dict[str, Any]]:

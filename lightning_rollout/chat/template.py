@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from lightning_rollout.chat.codec import BREAK, any_of
 from lightning_rollout.chat.formats import THINK_TAGS, as_json
-from lightning_rollout.chat.images import without_images
-from lightning_rollout.chat.messages import THINKING_KEYS, concatenated, text_of, thinking_of
+from lightning_rollout.chat.messages import THINKING_KEYS, concatenated, parts_of, text_of, thinking_of
 from lightning_rollout.chat.probing import Prober
 from lightning_rollout.errors import InputError
 from lightning_rollout.records import Message, Messages, Schema
@@ -38,6 +38,8 @@ class ChatTemplate:
     def render(self, messages: Messages, tools: Sequence[Schema] = (), finished: bool = False) -> str:
         """Up to where the model goes on: in a new turn, or in a last message of its own.
 
+        `messages` have been through `without_images`.
+
         A special token that a message spells out gets a BREAK, so that a tool, say, cannot end its own turn.
         """
         if not self._owner.chat_template:
@@ -46,6 +48,8 @@ class ChatTemplate:
         options = {"add_generation_prompt": not (prefilled or finished), "continue_final_message": prefilled}
         whole = [self._with_thinking_apart(message) for message in messages[: len(messages) - prefilled]]
         messages, tools = self._escaped([[*whole, *messages[len(whole) :]], list(tools)])
+        if not self.traits.takes_several_calls:
+            messages = self._with_one_call_each(messages)
         messages = self._with_known_roles([self._adapted(message) for message in messages])
         if tools and (self.traits.example_call or not self.traits.lists_tools):
             messages[0] = messages[0] | {"content": concatenated(self._explanation(tools), messages[0]["content"])}
@@ -53,8 +57,6 @@ class ChatTemplate:
             options["tools"] = tools
         try:
             text = self._apply(messages, self.traits.takes_parts, **options)
-        except InputError:
-            raise
         except Exception as error:  # a template can raise anything
             raise InputError(f"{self.name} refused the messages: {error}") from error
         return text.replace(ascii(BREAK)[1:-1], BREAK)  # as a template writes it within a Python list
@@ -67,7 +69,8 @@ class ChatTemplate:
         return any(len(header) > 5 and header in "".join(text.split()) for header in headers)
 
     def _apply(self, messages: Messages, as_parts: bool, **options: Any) -> str:
-        messages, _ = without_images(messages, as_parts)
+        if as_parts:
+            messages = [message | {"content": parts_of(message["content"])} for message in messages]
         return str(self._owner.apply_chat_template(messages, tokenize=False, **self._options | options))
 
     def _escaped(self, value: Any) -> Any:
@@ -90,14 +93,28 @@ class ChatTemplate:
             return message
         return message | {"thinking": thinking.strip(), "content": content.lstrip()}
 
+    def _with_one_call_each(self, messages: Messages) -> Messages:
+        """Each call is followed by its own result."""
+        singly, remaining = list[Message](), iter(messages)
+        for message in remaining:
+            if len(calls := message.get("tool_calls", ())) < 2:
+                singly.append(message)
+                continue
+            results = list(islice(remaining, len(calls)))
+            if [result["role"] for result in results] != ["tool"] * len(calls):
+                raise InputError(f"{self.name} takes one tool call at a time, so each needs a result after it.")
+            by_id = {result.get("tool_call_id"): result for result in results if "tool_call_id" in result}
+            for call, result in zip(calls, results, strict=True):
+                singly += [message | {"tool_calls": [call]}, by_id.get(call.get("id"), result)]
+                message = {"role": "assistant", "content": ""}
+        return singly
+
     def _adapted(self, message: Message) -> Message:
         traits = self.traits
         if message["role"] != "assistant":
             return message
         thinking, content, calls = thinking_of(message), message["content"], message.get("tool_calls", [])
         message = {key: value for key, value in message.items() if key not in (*THINKING_KEYS, "tool_calls")}
-        if len(calls) > 1 and not traits.takes_several_calls:
-            raise InputError(f"{self.name} takes one tool call in a message, and this one has {len(calls)}.")
         if calls and traits.thinking_key and not traits.takes_text_with_calls:
             thinking, content = "\n".join(filter(None, [thinking, text_of(content)])), ""
         if calls and traits.writes_calls:

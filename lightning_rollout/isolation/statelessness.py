@@ -68,6 +68,8 @@ def _is_fixed(value: Any, parts: Parts) -> bool:
 
 
 def _is_library(module: str | None) -> bool:
+    if module == "lightning_rollout.rewards.builtin":  # sent by name, which is far quicker than by value
+        return True
     return bool(module) and str(module).lstrip("_").partition(".")[0] in _LIBRARIES
 
 

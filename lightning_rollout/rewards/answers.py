@@ -1,7 +1,4 @@
-"""Where a row keeps its gold answer, and where a completion has its own.
-
-The built-in rewards take these functions to a worker process, so they use only the standard library.
-"""
+"""Where a row keeps its gold answer, and where a completion has its own."""
 
 import json
 from collections.abc import Collection, Mapping

@@ -1,4 +1,7 @@
-"""The rewards that have short names. Each is an ordinary TRL reward function."""
+"""The rewards that have short names. Each is an ordinary TRL reward function.
+
+A worker process imports this module, so nothing that it imports may need torch.
+"""
 
 import re
 from collections.abc import Callable, Sequence

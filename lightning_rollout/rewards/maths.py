@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Mapping
 from fractions import Fraction
+from itertools import accumulate
 from typing import Any
 
 from lightning_rollout.rewards.answers import accepted_answers, final_text
@@ -11,6 +12,7 @@ from lightning_rollout.rewards.notation import PERCENT, as_fraction, as_text, as
 
 _SECONDS = 5
 _LONGEST_ANSWER = 1000  # characters
+_DEEPEST_ANSWER = 16  # brackets
 _SEARCHED = 2000  # characters at the end of a reply that marks no answer
 _ROUNDING = Fraction(1, 10**5)  # relative
 _TINY = 1e-5  # math-verify takes all numbers for equal that are far below this
@@ -163,6 +165,8 @@ def _tiny_numbers(expression: Any) -> list[Any]:
 def _parse(latex: str) -> Any:
     from math_verify import parse
 
+    if max(accumulate((sign in "({[") - (sign in ")}]") for sign in latex), default=0) > _DEEPEST_ANSWER:
+        return None
     found = parse(f"$${latex}$$", [_latex_config()], "no_fallback", "first_match", _seconds(), raise_on_error=True)
     return found[0] if found else None
 

@@ -10,11 +10,11 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from lightning_rollout.chat.codec import encode_rendered
-from lightning_rollout.chat.formats import JSON_IN_TAGS, THINK_TAGS
+from lightning_rollout.chat.formats import THINK_TAGS, content_with_calls
 from lightning_rollout.chat.messages import read_messages, text_of, thinking_of
 from lightning_rollout.chat.template import ChatTemplate
 from lightning_rollout.errors import InputError
-from lightning_rollout.records import Message, Messages, Schema
+from lightning_rollout.records import Messages, Schema
 
 
 class RewardModel:
@@ -95,13 +95,9 @@ class RewardModel:
             kept = int(ids[:1] == [tokenizer.bos_token_id])  # it has never seen a text that begins otherwise
             del ids[kept : kept + max(0, len(ids) - self._max_length)]
             return {"input_ids": ids, "attention_mask": [1] * len(ids)}
-        text = "\n".join(map(_as_text, said)) if is_chat else said
+        text = said
+        if is_chat:
+            text = "\n".join(THINK_TAGS.write(thinking_of(message)) + content_with_calls(message) for message in said)
         options = {"split_special_tokens": is_chat, "truncation": True, "max_length": self._max_length}
         # A text with no tokens at all cannot go through a model.
         return tokenizer(text or tokenizer.eos_token or "", **options)
-
-
-def _as_text(message: Message) -> str:
-    assert JSON_IN_TAGS.write
-    calls = JSON_IN_TAGS.write([call["function"] for call in message.get("tool_calls", ())])
-    return f"{THINK_TAGS.write(thinking_of(message))}{message['content']}{calls}"

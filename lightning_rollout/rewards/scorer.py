@@ -23,7 +23,7 @@ from lightning_rollout.rewards.time_limit import OutOfTime, call_with_time_limit
 RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
 _GROUPS_BEFORE_WARNING = 16
 _FAILURES_TO_STOP = 3
-_OF_ACCURACY = ("math", "exact_match")
+_OF_ACCURACY = ("math", "exact_match", "accuracy_reward", "reasoning_accuracy_reward")  # the last two are TRL's
 
 
 class Scorer:
@@ -125,6 +125,8 @@ class Scorer:
             return None
         if accuracy := next((names[name] for name in _OF_ACCURACY if name in names), None):
             return accuracy
+        if len(others := [names[name] for name in names if name != "format"]) == 1:
+            return others[0]
         warnings.warn(
             f"pass@k and dynamic sampling go by the sum of {list(names)}. Set `main_reward` to the one that counts.",
             stacklevel=1,

@@ -20,12 +20,11 @@ def trl_completion(prompt: Prompt, episode: Episode) -> str | Messages:
     """In the prompt's form, text or messages."""
     if isinstance(prompt.content, str):
         return episode.text
-    if episode.trl_thinking_key is None:
-        return _verbatim(episode, with_prefilled=False)
-    messages = _messages(episode)
+    key = episode.trl_thinking_key or THINKING
+    messages = _messages(episode) if episode.trl_thinking_key else _verbatim(episode, with_prefilled=False)
     # TRL matches results to calls by name. An outside agent's results have only an id.
     keeps_ids = any(message["role"] == "tool" and "name" not in message for message in messages)
-    renamed = [{episode.trl_thinking_key if key == THINKING else key: one[key] for key in one} for one in messages]
+    renamed = [{key if name == THINKING else name: one[name] for name in one} for one in messages]
     return renamed if keeps_ids else [_without_ids(message) for message in renamed]
 
 

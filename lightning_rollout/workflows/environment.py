@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from lightning_rollout.chat.formats import content_with_calls
 from lightning_rollout.errors import InputError
 from lightning_rollout.lookup import find
 from lightning_rollout.workflows.calling import call, call_alone
@@ -12,7 +13,7 @@ from lightning_rollout.workflows.generate import Generate
 
 
 class TextEnvironment:
-    """Each observation is a user's message, and each reply is an action.
+    """Each observation is a user's message, and each reply, without its thinking, is an action.
 
     Args:
         make: Returns a new environment, whose methods may be async, or is named as "file.py:function". `reset` gets
@@ -36,8 +37,9 @@ class TextEnvironment:
             while not ended:
                 suffix = (info or {}).get("suffix")  # GEM's reminder of what an action looks like
                 messages.append({"role": "user", "content": f"{observation}\n{suffix}" if suffix else observation})
-                messages.append(reply := await generate(messages, ()))
-                observation, reward, terminated, truncated, info = await call(environment.step, reply["content"])
+                messages.append(reply := await generate(messages))
+                action = content_with_calls(reply)
+                observation, reward, terminated, truncated, info = await call(environment.step, action)
                 generate.reward(reward)
                 ended = terminated or truncated
         finally:

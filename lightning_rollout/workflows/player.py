@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_rollout.chat.codec import Codec
+from lightning_rollout.chat.messages import read_tools
 from lightning_rollout.chat.renderer import ChatFormat, RenderedPrompt, Renderer
 from lightning_rollout.data.sources import Table
 from lightning_rollout.errors import InputError, WorkflowError, naming_row
@@ -96,9 +97,8 @@ class Player:
             request = Request(prompt.token_ids, sampling, derive_seed(*seed_key, 0), prompt.images)
             return self._single_turn(prompt, await sample(request, None), request.seed)
         speaker = Speaker(self.renderer, sample, sampling, self.context_length)
-        generate = Generate(
-            speaker, self._opening(prompt), prompt.tools, task_seed, derive_seed(*seed_key), self.limits
-        )
+        tools = prompt.tools if prompt.messages else read_tools(prompt.columns.get("tools"))
+        generate = Generate(speaker, self._opening(prompt), tools, task_seed, derive_seed(*seed_key), self.limits)
         episode, reward = generate.episode, None
         try:
             async with generate.deadline:
