@@ -1,7 +1,9 @@
 """Loss and gradient beside the installed TRL's, on the same model and samples."""
 
+import inspect
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.rewards import get_soft_overlong_punishment
 
-from lightning_rollout import make_algorithm, token_logprobs
+from lightning_rollout import PolicyModule, RolloutCallback, make_algorithm, token_logprobs
 from lightning_rollout.algorithms.advantages import overlong_penalty
 from lightning_rollout.algorithms.aggregation import Totals
 from lightning_rollout.data.packing import pack
@@ -132,6 +134,23 @@ def test_rloo(samples, model_folder):
         ours(make_algorithm("rloo", importance_sampling_mode=None), samples, False),
         theirs((RLOOTrainer, RLOOConfig), {}, samples, False, model_folder),
     )
+
+
+def test_the_defaults_in_the_migration_guide():
+    guide = (Path(__file__).parents[1] / "docs/migrating.md").read_text()
+    rollout, module = (inspect.signature(one).parameters for one in (RolloutCallback, PolicyModule))
+    rows = {
+        "`num_generations`": (rollout["num_generations"].default, GRPOConfig.num_generations),
+        "`max_completion_length`": (rollout["max_completion_length"].default, GRPOConfig.max_completion_length),
+        "`lr_scheduler`": (f"`{module['lr_scheduler'].default}`", f"`{GRPOConfig.lr_scheduler_type}`"),
+        "`weight_decay`": (module["weight_decay"].default, GRPOConfig.weight_decay),
+        "`importance_sampling_mode`": (
+            f"`{make_algorithm('grpo').importance_sampling_mode}`",
+            f"`{GRPOConfig.vllm_importance_sampling_mode}`, with vLLM",
+        ),
+        "`beta` for RLOO": (make_algorithm("rloo").beta, RLOOConfig.beta),
+    }
+    assert [name for name, (here, trl) in rows.items() if f"| {name} | {here} | {trl} |" not in guide] == []
 
 
 def test_the_overlong_penalty():

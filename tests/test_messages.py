@@ -123,6 +123,7 @@ def test_a_map_in_parquet_is_an_object():
     "stored",
     [
         [{"from": "human", "value": "Count the jars"}],
+        [{"role": "User ", "content": "Count the jars"}],
         {"role": ["user"], "content": ["Count the jars"]},
         [
             {
@@ -180,6 +181,7 @@ def test_a_prompt_that_is_templated_already_is_refused(applied, name):
         ({"prompt": QUESTION, "tools": [tool("\ud83d")]}, "half of a character"),
         ({"prompt": chat("count", '{"a":' * 5000 + "1" + "}" * 5000)}, "nested"),
         ({"prompt": chat("count", json.loads('{"a":' * 100 + "1" + "}" * 100))}, "nested"),
+        ({"prompt": json.dumps(QUESTION)[:-3]}, "begins like a list of messages"),
         ({"prompt": chat("count", "[3]")}, "must be a JSON object"),
         ({"prompt": chat(None, {})}, "needs a 'name'"),
         ({"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}, "text or images"),

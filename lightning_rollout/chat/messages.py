@@ -14,6 +14,7 @@ THINKING_KEYS = ("thinking", THINKING, "reasoning")
 MAX_DEPTH = 64
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}
+_ROLES = _SHAREGPT_ROLES | {role: role for role in ("system", "user", "assistant", "tool")}
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 _MAY_BE_NULL = ("default", "const")  # in a JSON schema
 
@@ -24,9 +25,11 @@ def read_prompt(value: Any, column: str) -> str | Messages:
         raise _not_messages(value, repr(column))
     if not isinstance(value, str):
         return read_messages(value)
-    if _CHAT_AS_TEXT.match(value) and isinstance(chat := read_literal(value), list):
-        return read_messages(chat)
-    return str(plain_data(value))
+    if not _CHAT_AS_TEXT.match(value):
+        return str(plain_data(value))
+    if isinstance(chat := read_literal(value), str):
+        raise InputError(f"{column!r} begins like a list of messages, and is neither JSON nor Python: {value!r:.80}.")
+    return read_messages(chat)
 
 
 def read_messages(value: Any) -> Messages:
@@ -161,7 +164,7 @@ def _read_message(stored: Message) -> Message:
 
 def _role(message: Message) -> Any:
     role = message.get("role") or message.get("from")
-    return _SHAREGPT_ROLES.get(role, role) if isinstance(role, str) else None
+    return _ROLES.get(role.strip().lower(), role) if isinstance(role, str) else None
 
 
 def _read_call(call: Any) -> dict[str, Any]:

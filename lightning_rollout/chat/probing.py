@@ -16,7 +16,7 @@ from lightning_rollout.chat.formats import (
     ThinkingFormat,
     as_json,
 )
-from lightning_rollout.chat.messages import THINKING_KEYS
+from lightning_rollout.chat.messages import THINKING, THINKING_KEYS
 from lightning_rollout.chat.parsing import ReplyParser
 from lightning_rollout.records import Message, Messages
 
@@ -87,8 +87,9 @@ class Prober:
     def _find_thinking(self) -> None:
         traits, switched_on, shown = self.traits, {"enable_thinking": True}, ""
         for key in THINKING_KEYS:
-            shown = self._render([_USER, _REPLY | {key: _THOUGHT}], **switched_on)
-            if _THOUGHT in shown + self._render_calls("its_name", options=switched_on, **{key: _THOUGHT}):
+            thought = {THINKING: "", key: _THOUGHT}  # or later versions of Transformers would copy it there
+            shown = self._render([_USER, _REPLY | thought], **switched_on)
+            if _THOUGHT in shown + self._render_calls("its_name", options=switched_on, **thought):
                 traits.thinking_key = key
                 break
         known = next((form for form in THINKING_FORMATS if form.sign in self._source + shown), None)
