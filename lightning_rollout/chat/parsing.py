@@ -54,7 +54,7 @@ class ReplyParser:
             return Parts(text)
         try:
             parser = ResponseParser(self._template, prefix, tools=list(tools))
-            events = [*parser.initial_events, *parser.feed(text)]
+            events = parser.feed(text)
             message, last_events = parser.finalize()
             # The parser's own message has only the last of a field's regions, such as the space between two calls.
             regions = [(one["field"], one["value"]) for one in events + last_events if one["type"] == "region_close"]

@@ -37,7 +37,7 @@ class Scorer:
         self._failures = {one.name: Failures(f"calls of reward {one.name!r}", *rule) for one in rewards}
         self._groups_seen = 0
         self._never_varied = {reward.name for reward in rewards}
-        self._slots: dict[str, asyncio.Semaphore] = {}
+        self._slots: dict[int, asyncio.Semaphore] = {}  # by function, which several data sets may share
         self.choose_main_reward(None, has_workflow=False)
 
     def choose_main_reward(
@@ -137,7 +137,7 @@ class Scorer:
         """A reward that takes only so many calls at once has them wait here, before their time begins to run."""
         if (most := getattr(reward.func, "max_calls", None)) is None:
             return nullcontext()
-        return self._slots.setdefault(reward.name, asyncio.Semaphore(most))
+        return self._slots.setdefault(id(reward.func), asyncio.Semaphore(most))
 
     async def _run(
         self, reward: Reward, episodes: list[Episode], arguments: Any, group: Group, run_blocking: RunBlocking
