@@ -82,7 +82,7 @@ def test_a_run_trains_through_the_engines_experts(recording_engine):
     module.model.model.layers[2].mlp.experts.register_forward_pre_hook(watch)
     run = fit(recording_engine, module, rollout={"replay_routing": True, "num_generations": 16})
     recorded = [microbatch.routed_experts[:, 2] for _, batch in run.batches for microbatch in batch]
-    assert torch.equal(torch.cat(used), torch.cat(recorded).long())
+    assert torch.equal(torch.cat(used[1:]), torch.cat(recorded).long())  # the first tests the gradient's flow
 
 
 def test_replay_is_refused_where_it_would_do_nothing(transformers_engine):

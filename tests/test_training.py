@@ -196,7 +196,7 @@ def test_a_loaded_model_trains_with_checkpointing_and_saves(transformers_engine,
     module, calls = PolicyModule(model_folder, 1e-2, gradient_checkpointing=True), []
     module.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     fit(transformers_engine, module, max_steps=1)
-    assert calls.count(True) == 2
+    assert calls.count(True) == 3  # the test of the gradient's flow, the pass, and its recomputation
     module.save_pretrained("saved")
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("saved").state_dict(), module.model.state_dict())
     assert AutoTokenizer.from_pretrained("saved").chat_template == tiny.TEMPLATE

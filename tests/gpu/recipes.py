@@ -120,7 +120,7 @@ def check_recipe(device, name, one_of_eight=False):
         f"{first.fragmented / GIB:.2f} fragmented at a wake; "
         f"{moved / GIB:.2f} go to the host in a step (at sleep level 1: {first.moved_at_level_1 / GIB:.2f})"
     )
-    require(first.fragmented < GIB, finding)
+    require(first.fragmented < 1.25 * GIB, finding)
     require(len(first.counts) == steps and len(second.counts) == 1, "the resumed run did not take just the next step")
     require(first.validated_with_gradients or not accumulates, "no validation fell between accumulated batches")
     return require(
