@@ -53,7 +53,11 @@ class RewardModel:
 
     @cached_property
     def model(self) -> Any:
-        return AutoModelForSequenceClassification.from_pretrained(self.name).eval().requires_grad_(False)
+        return (
+            AutoModelForSequenceClassification.from_pretrained(self.name, use_kernels=False)
+            .eval()
+            .requires_grad_(False)
+        )
 
     @cached_property
     def _template(self) -> ChatTemplate:
