@@ -34,8 +34,8 @@ def check_sleep_and_sync(device, make_engine):
     weight_bytes, last = 2 * model.num_parameters(), syncs + 4
     prompts, asleep, freed = [list(range(2, length)) for length in (9, 70)], [], []
     with closing(make_engine()) as engine:
-        engine.start(model, 128, torch.bfloat16, reserved_bytes=8 * weight_bytes, max_sequences=len(prompts))
         engine.sleep_level = 2
+        engine.start(model, 128, torch.bfloat16, reserved_bytes=8 * weight_bytes, max_sequences=len(prompts))
         for cycle in range(last + 1):
             if changes := cycle in (2, last):
                 tiny.perturb(model, 0.02)
