@@ -159,10 +159,10 @@ def test_an_engine_that_is_killed_raises_and_never_generates_again(during):
         kill()
         await pending
 
-    class KillsWhenRead(torch.nn.Module):
-        def named_parameters(self, *args, **kwargs):
+    class KillsWhenRead(dict):
+        def items(self):
             kill()
-            return iter(())
+            return super().items()
 
     model = tiny.make_model()
     with closing(TransformersEngine(buffer_bytes=1000)) as engine:
@@ -172,7 +172,7 @@ def test_an_engine_that_is_killed_raises_and_never_generates_again(during):
             if during == "generation":
                 asyncio.run(generate_and_kill())
             else:
-                model.model.layers[0].trap = KillsWhenRead()
+                model.model.layers[0]._buffers = KillsWhenRead()
                 engine.load_weights(model, 1)
         assert "status -9" in raised.value.__notes__[0]
         with pytest.raises(EngineError):
