@@ -146,7 +146,8 @@ def check_tensor_parallel(device):
     """One engine on two GPUs follows a trainer under FSDP2."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         prepare_folder("qwen2", num_key_value_heads=2)
-        run_on_two_ranks(__name__)
+        with mock.patch.dict(os.environ, GSM8K=str(GSM8K)):  # the ranks start in another folder
+            run_on_two_ranks(__name__)
         return "; ".join(Path(f"rank-{rank}").read_text() for rank in range(2))
 
 
