@@ -74,7 +74,8 @@ class RolloutCallback(Callback):
             By default a reward of accuracy, such as "math": see docs/rewards.md.
         pass_reward: The value of that at which a validation sample counts towards pass@k.
         reward_timeout: Seconds for one call of a reward.
-        isolate: Whether sync rewards and tools run in worker processes. By default, those that keep no state do.
+        isolate: Whether sync rewards and tools run in worker processes. By default only the built-in rewards do.
+        reward_workers: Runs the sync rewards in so many worker processes at once.
         max_failure_ratio: The run stops when more than this share of episodes, tool calls or a reward's calls fail.
         max_logprob_gap: The mean gap between engine and trainer logprobs that stops the run.
         log_completions_every_n_steps: For loggers that take tables. 0 is never.
@@ -114,6 +115,7 @@ class RolloutCallback(Callback):
         pass_reward: float = 1.0,
         reward_timeout: float | None = 120.0,
         isolate: bool | None = None,
+        reward_workers: int | None = None,
         max_failure_ratio: float = 0.5,
         max_logprob_gap: float | None = 0.25,
         log_completions_every_n_steps: int = 10,
@@ -134,7 +136,8 @@ class RolloutCallback(Callback):
         engine = RayEngine() if engine == "ray" else engine
         self.engine = engine if isinstance(engine, Engine | Fleet) else make_engine(engine)
         limits = Limits(max_turns, max_context_length, tool_timeout, episode_timeout, max_failure_ratio)
-        self._scorer = Scorer(make_rewards(reward_funcs, reward_weights), reward_timeout, isolate, max_failure_ratio)
+        rewards = make_rewards(reward_funcs, reward_weights)
+        self._scorer = Scorer(rewards, reward_timeout, isolate, max_failure_ratio, reward_workers)
         self._player = Player(workflow, tools, environment_factory, limits, isolate)
         self._scorer.choose_main_reward(main_reward, self._player.gives_rewards, pass_reward)
         self._reporter = Reporter(max_logprob_gap, pass_reward, log_completions_every_n_steps)

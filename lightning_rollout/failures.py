@@ -30,6 +30,15 @@ class Failures:
         """From any thread. None is a success."""
         self._new.append(failure)
 
+    def review_early(self, running: int) -> None:
+        """Within a rollout, whose failures may come first. So those that are `running` count as successes."""
+        new = list(self._new)
+        judged = [*self._recent, *new][-max(_RECENT, len(new)) :]
+        causes = list(filter(None, judged))
+        is_telling = len(causes) == len(judged) or len(judged) >= _RECENT
+        if is_telling and len(causes) >= self._least and len(causes) > self._limit * (len(judged) + running):
+            raise self._too_many(len(causes), len(judged), causes[-1])
+
     def review(self) -> None:
         new = [self._new.popleft() for _ in range(len(self._new))]
         self._recent.extend(new)
@@ -39,9 +48,10 @@ class Failures:
         judged = new if len(new) >= _RECENT else self._recent
         failed, self._total = sum(map(bool, judged)), self._total + len(causes)
         if failed > self._limit * len(judged) and (failed >= self._least or not self._proven):
-            raise self._error(
-                f"{failed} of {len(judged)} {self._what} failed, which is over `max_failure_ratio`. {causes[0]}"
-            )
+            raise self._too_many(failed, len(judged), causes[0])
         if self._total >= self._warn_at:
             self._warn_at = 10 * self._total
             warnings.warn(f"{self._total} {self._what} failed so far, and {self._outcome}. {causes[0]}", stacklevel=1)
+
+    def _too_many(self, failed: int, total: int, cause: str) -> RolloutError:
+        return self._error(f"{failed} of {total} {self._what} failed, which is over `max_failure_ratio`. {cause}")

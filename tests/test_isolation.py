@@ -1,29 +1,26 @@
 """Rewards and tools that raise, hang or kill their process."""
 
+import asyncio
 import ctypes
 import os
-import random
 import re
 import signal
 import subprocess
 import sys
 import time
-from functools import lru_cache, partial
 from pathlib import Path
 
 import lightning as L
 import psutil
 import pytest
 
-from lightning_rollout.errors import RewardError, WorkflowError
-from lightning_rollout.isolation.statelessness import stateless_parts
-from lightning_rollout.rewards.builtin import BY_NAME
-from tests import agents, tiny
+from lightning_rollout.errors import InputError, RewardError, WorkflowError
+from tests import agents
 from tests.runs import fit
 from tests.test_rewards import totals
 from tests.test_workflows import contents, play
 
-PATTERN, SEEN, BONUS = re.compile("a"), [], 1
+BONUS = 1
 
 
 def misbehave(how):
@@ -57,7 +54,8 @@ def test_a_reward_that_fails_on_one_row_is_counted_and_never_a_zero(transformers
 
     before = psutil.Process().children()
     with pytest.warns(UserWarning, match=f"'flaky' failed.*row 2: .*({FAULTS[how]})"):
-        run = fit(transformers_engine, data={"shuffle": False}, rollout={"reward_funcs": flaky, "reward_timeout": 1})
+        rollout = {"reward_funcs": flaky, "reward_timeout": 1, "isolate": True}
+        run = fit(transformers_engine, data={"shuffle": False}, rollout=rollout)
     assert [episode.reward is None for episode in run.episodes] == [False] * 4 + [True] * 4 + [False] * 24
     assert not any(episode.advantage for episode in run.episodes[4:8])
     counted = f"rewards/flaky/{'timeout' if how == 'hangs' else 'error'}_ratio"
@@ -74,7 +72,7 @@ def test_the_run_stops_when_most_of_a_rewards_calls_fail(transformers_engine, ho
         return misbehave(how) if trainer_state.global_step else [1] * len(completions)
 
     with pytest.warns(UserWarning), pytest.raises(RewardError, match=f"8 of 12 calls .*'flaky'.*{FAULTS[how]}"):
-        fit(transformers_engine, rollout={"reward_funcs": flaky}, max_steps=9)
+        fit(transformers_engine, rollout={"reward_funcs": flaky, "isolate": True}, max_steps=9)
 
 
 @pytest.mark.parametrize("how", FAULTS)
@@ -87,7 +85,7 @@ def test_a_tool_that_fails_once_is_counted_and_the_model_is_told(transformers_en
         misbehave(how)
 
     with pytest.warns(UserWarning, match="1 tool calls failed"):
-        run = play(transformers_engine, tools=[add], tool_timeout=2)
+        run = play(transformers_engine, tools=[add], tool_timeout=2, isolate=True)
     results = contents(run, "tool")
     assert len([text for text in results if re.search(FAULTS[how], text)]) == 1 and results.count("3") > 1
 
@@ -109,14 +107,15 @@ def test_slow_tools_get_a_worker_each(transformers_engine):
             time.sleep(0.01)
         return a + b
 
-    assert contents(play(transformers_engine, tools=[add], tool_timeout=30), "tool").count("3") >= 3
+    run = play(transformers_engine, tools=[add], tool_timeout=30, isolate=True)
+    assert contents(run, "tool").count("3") >= 3
 
 
 async def async_exit(completions):
     sys.exit(0)
 
 
-@pytest.mark.parametrize("func", [async_exit, lambda completions: sys.exit(len(SEEN))])
+@pytest.mark.parametrize("func", [async_exit, lambda completions: sys.exit(0)])
 def test_an_exit_in_the_trainers_process_is_a_failure_too(func):
     with pytest.raises(RewardError, match="SystemExit"):
         totals(func)
@@ -143,7 +142,7 @@ def test_a_constant_that_is_rebound_during_a_run_reaches_the_worker(transformers
         return [BONUS * (os.getpid() != trainer)] * len(completions)
 
     trainer = os.getpid()
-    run = fit(transformers_engine, rollout={"reward_funcs": bonus}, callbacks=[Raises()])
+    run = fit(transformers_engine, rollout={"reward_funcs": bonus, "isolate": True}, callbacks=[Raises()])
     assert [metrics["reward"] for metrics in run.metrics] == [1, 2]
 
 
@@ -158,60 +157,45 @@ def test_a_row_that_holds_an_object_is_scored_where_the_object_is():
     assert totals(lambda checker: [one() for one in checker], checker=(own := Checker())) == [1, 1] and own.calls == 2
 
 
-def recurses(text):
-    return recurses(text[1:]) + bool(PATTERN.match(text)) if text else BONUS
+def test_a_reward_sees_what_its_script_did_to_the_interpreter(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["script.py", "7"])
+    assert totals(lambda completions: [int(sys.argv[1])] * 2) == [7, 7]
 
 
-def confined(text):
-    return eval(text, {})
+def test_reward_workers_run_that_many_calls_at_once(transformers_engine):
+    def meets(completions):
+        Path(f"worker-{os.getpid()}").touch()
+        while len(list(Path().glob("worker-*"))) < 4:
+            time.sleep(0.01)
+        return [os.getpid()] * len(completions)
+
+    rollout = {"reward_funcs": meets, "reward_workers": 4, "reward_timeout": 60}
+    run = fit(transformers_engine, data={"prompts_per_step": 8}, rollout=rollout, max_steps=1)
+    assert len({episode.reward for episode in run.episodes} - {None, os.getpid()}) == 4
+    with pytest.raises(InputError, match="forbids"):
+        fit(transformers_engine, rollout=rollout | {"isolate": False})
 
 
-def unconfined(text):
-    return eval(text)
+@pytest.mark.parametrize("isolate", [None, True])
+def test_a_reward_that_always_hangs_stops_the_run_at_its_third_call(transformers_engine, isolate):
+    def hangs(completions):
+        time.sleep(600)
+
+    rollout = {"reward_funcs": hangs, "reward_timeout": 0.2, "isolate": isolate}
+    with pytest.raises(RewardError, match=r"3 of 3 calls .*`reward_timeout`"):
+        fit(transformers_engine, data={"prompts_per_step": 12}, rollout=rollout)
 
 
-def rebinds():
-    global BONUS
-    BONUS += 1
+def test_failures_that_come_sooner_than_the_successes_do_not_stop_the_run(transformers_engine):
+    async def quick_to_fail(completions, number):
+        arrived.append(number[0])
+        while len(arrived) < 12 or (number[0] > 3 and len(failed) < 4):
+            await asyncio.sleep(0.01)
+        if number[0] <= 3:
+            failed.append(number[0])
+            raise KeyError("broken")
+        return [1] * len(completions)
 
-
-def imports_a_logger():
-    import wandb
-
-    wandb.log({})
-
-
-def counter():
-    calls = 0
-
-    def counts():
-        nonlocal calls
-        calls += 1
-
-    return counts
-
-
-def marks_itself():
-    marks_itself.called = True
-
-
-@pytest.mark.parametrize("function", [*BY_NAME.values(), recurses, confined, misbehave, partial(recurses, "a")])
-def test_what_keeps_no_state_is_recognised(function):
-    assert stateless_parts(function) is not None
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        *(unconfined, rebinds, imports_a_logger, counter(), marks_itself, async_exit, lru_cache(recurses)),
-        *(SEEN.append, partial(recurses, SEEN), Path().exists, tiny.low_tokens),
-        lambda: [SEEN.append(1) for _ in range(2)],
-        lambda: rebinds(),
-        lambda: random.random(),
-        lambda: os.environ["A"],
-        lambda seen=SEEN: seen,
-        lambda add=SEEN.append: add(1),
-    ],
-)
-def test_what_may_keep_state_stays_in_the_trainer(function):
-    assert stateless_parts(function) is None
+    arrived, failed = [], []
+    with pytest.warns(UserWarning, match="4 calls of reward"):
+        fit(transformers_engine, None, {"prompts_per_step": 12}, {"reward_funcs": quick_to_fail}, max_steps=1)

@@ -26,6 +26,7 @@ main_reward: null
 pass_reward: 1.0
 reward_timeout: 120.0
 isolate: null
+reward_workers: null
 max_failure_ratio: 0.5
 max_logprob_gap: 0.25
 log_completions_every_n_steps: 10

@@ -35,7 +35,7 @@ def try_rewards(scorer: Scorer, prompt: Prompt, codec: Codec, has_environments: 
     scorer.review()
     lines = []
     for reward in rewards:
-        isolated = any(scorer.job_for(reward, arguments) for _, arguments in reward.calls(group, state))
+        isolated = scorer.is_isolated(reward)
         scores = ", ".join(f"{_shown(one.scores[reward.name])} for {one.text[-60:]!r}" for one in group.episodes)
         lines.append(f"{reward.name}, in {'a worker process' if isolated else 'the trainer'}: {scores}")
     return lines

@@ -1,18 +1,18 @@
-"""Decides whether a call goes to a worker process, and packs it."""
+"""Packs a call for a worker process."""
 
-import marshal
+import site
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import SimpleNamespace
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from lightning_rollout.isolation.statelessness import Parts, stateless_parts
-from lightning_rollout.lookup import USER_FILE, is_async
+from lightning_rollout.lookup import USER_FILE
 
 _HOOKS = ("log_metric", "log_extra")  # of a reward
+_LIBRARY_FOLDERS = (*site.getsitepackages(), site.getusersitepackages())
 
 
 class Job(NamedTuple):
@@ -20,31 +20,24 @@ class Job(NamedTuple):
     hooks: dict[str, Callable[..., Any]]  # the worker's calls of these are made again here
 
 
-def pack_job(function: Callable[..., Any], arguments: dict[str, Any], isolate: bool | None) -> Job | None:
-    """None for a call that stays in this process. It is packed anew each time, since a constant may be rebound."""
-    if isolate is False or is_async(function):
-        return None
+def pack_job(function: Callable[..., Any], arguments: dict[str, Any]) -> Job:
+    """It is packed anew each time, since a constant may be rebound."""
     hooks = {name: value for name, value in arguments.items() if name in _HOOKS and callable(value)}
     data = {name: value for name, value in arguments.items() if name not in hooks}
-    parts = stateless_parts(function)
-    if not isolate and (parts is None or not _is_plain(data)):
-        return None
-    parts = parts or Parts()
     with ExitStack() as by_value:
         # So that the worker need not import the user's module, with all that it imports and does.
-        own = {one.__module__ for one in parts.functions}
-        own |= {name for name in list(sys.modules) if name.startswith(USER_FILE)} if isolate else set()
-        for name in own - cloudpickle.list_registry_pickle_by_value():
-            if module := sys.modules.get(name):
-                cloudpickle.register_pickle_by_value(module)
-                by_value.callback(cloudpickle.unregister_pickle_by_value, module)
-        return Job(cloudpickle.dumps((function, data, list(hooks), parts.imports)), hooks)
+        for name in _users_modules(function) - cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            by_value.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        return Job(cloudpickle.dumps((function, data, list(hooks))), hooks)
 
 
-def _is_plain(arguments: dict[str, Any]) -> bool:
-    """Numbers, text and containers of them, and no object whose methods could change it."""
-    try:
-        marshal.dumps([vars(one) if type(one) is SimpleNamespace else one for one in arguments.values()])
-    except ValueError:
-        return False
-    return True
+def _users_modules(function: Callable[..., Any]) -> set[str]:
+    """A library's function goes by its name."""
+    home = getattr(function.func if isinstance(function, partial) else function, "__module__", None) or ""
+    file = getattr(sys.modules.get(home), "__file__", None)
+    if not home.startswith(USER_FILE) and (home.startswith("lightning_rollout.") or not file):
+        return set()
+    if file and file.startswith(_LIBRARY_FOLDERS):
+        return set()
+    return {home} | {name for name in list(sys.modules) if name.startswith(USER_FILE)}

@@ -1,8 +1,6 @@
 """A worker process: runs the functions that it is sent, one at a time."""
 
-import contextlib
 import ctypes
-import importlib
 import os
 import pickle
 import signal
@@ -31,10 +29,7 @@ def _answer(job: bytes, replies: BinaryIO) -> bytes:
 
     try:
         try:
-            function, arguments, hooks, imports = pickle.loads(job)
-            for name in imports:
-                with contextlib.suppress(ImportError):
-                    importlib.import_module(name)
+            function, arguments, hooks = pickle.loads(job)
         finally:
             replies.write(framed(b""))
             replies.flush()

@@ -14,6 +14,7 @@ from lightning_rollout.isolation import worker
 from lightning_rollout.isolation.jobs import Job
 
 _PATIENCE = 0.1  # seconds that a call waits for a busy worker before another is started
+_START_TIMEOUT = 600.0  # for a worker to start, and to import what a function needs
 
 
 class ProcessDied(RuntimeError):
@@ -37,8 +38,7 @@ class _Worker:
     async def run(self, job: bytes, seconds: float | None) -> bytes:
         self.loading = True
         try:
-            await asyncio.get_running_loop().sock_sendall(self._socket, worker.framed(job))
-            await self._receive()
+            await self._load(job)
             self.loading = False
             async with asyncio.timeout(seconds):
                 return await self._receive()
@@ -54,6 +54,14 @@ class _Worker:
         self._socket.close()
         return self._process.wait()
 
+    async def _load(self, job: bytes) -> None:
+        try:
+            async with asyncio.timeout(_START_TIMEOUT):
+                await asyncio.get_running_loop().sock_sendall(self._socket, worker.framed(job))
+                await self._receive()
+        except TimeoutError:
+            raise ProcessDied(f"Its process had not imported it after {_START_TIMEOUT:g} s, and was killed.") from None
+
     async def _receive(self) -> bytes:
         return await self._read(*worker.HEADER.unpack(await self._read(worker.HEADER.size)))
 
@@ -67,12 +75,16 @@ class _Worker:
 
 
 class Workers:
-    """There are as many as the calls keep busy, up to `most`."""
+    """There are as many as the calls keep busy, up to `most`. If `eager`, no call waits while there could be more."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, most: int, eager: bool = False) -> None:
+        self._most, self._eager = most, eager
         self._all: set[_Worker] = set()
         self.close()
+
+    @property
+    def busy(self) -> int:
+        return len(self._all) - len(self._idle)
 
     async def run(self, job: Job, seconds: float | None) -> Any:
         """Raises TimeoutError, ProcessDied, or an error with the name and the text of the function's own."""
@@ -108,7 +120,7 @@ class Workers:
             waited = False
             while not self._idle:
                 all_at_work = waited and not any(one.loading for one in self._all)
-                if not self._all or (all_at_work and len(self._all) < self._most):
+                if not self._all or ((self._eager or all_at_work) and len(self._all) < self._most):
                     self._all.add(started := _Worker())
                     return started
                 self._changed.clear()

@@ -4,19 +4,20 @@ import asyncio
 import inspect
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning_rollout.errors import InputError, RewardError, did_you_mean, require_positive
+from lightning_rollout.errors import InputError, RewardError, did_you_mean, require_count, require_positive
 from lightning_rollout.failures import Failures
-from lightning_rollout.isolation.jobs import Job, pack_job
+from lightning_rollout.isolation.jobs import pack_job
 from lightning_rollout.isolation.workers import Workers
 from lightning_rollout.lookup import is_async
 from lightning_rollout.records import WORKFLOW_SCORE, Episode, Group
-from lightning_rollout.rewards.calling import Reward, Rows
+from lightning_rollout.rewards.calling import BuiltinReward, Reward, Rows
 from lightning_rollout.rewards.model import RewardModel
 from lightning_rollout.rewards.time_limit import OutOfTime, call_with_time_limit
 
@@ -28,11 +29,24 @@ _OF_ACCURACY = ("math", "exact_match", "accuracy_reward", "reasoning_accuracy_re
 
 class Scorer:
     def __init__(
-        self, rewards: list[Reward], timeout: float | None, isolate: bool | None = None, max_failure_ratio: float = 0.5
+        self,
+        rewards: list[Reward],
+        timeout: float | None,
+        isolate: bool | None = None,
+        max_failure_ratio: float = 0.5,
+        workers: int | None = None,
     ) -> None:
         require_positive("reward_timeout", timeout)
-        self.rewards, self._timeout, self._isolate = rewards, timeout, isolate
-        self._workers = Workers(most=1)  # sync rewards may count on running one at a time
+        if workers is not None:
+            require_count("reward_workers", workers)
+            if isolate is False:
+                raise InputError("`reward_workers` asks for worker processes, and `isolate=False` forbids them.")
+        self.rewards, self._timeout = rewards, timeout
+        self._isolate = True if workers else isolate
+        self._workers = Workers(workers or 1, eager=True)  # sync rewards may count on running one at a time
+        self._in_trainer = asyncio.Lock()  # so that each call there is judged before the next begins
+        self._awaited: Counter[str] = Counter()  # by reward: its async calls that are under way
+        self._verdict: RewardError | None = None
         rule = ("their episodes are unscored", RewardError, max_failure_ratio, _FAILURES_TO_STOP)
         self._failures = {one.name: Failures(f"calls of reward {one.name!r}", *rule) for one in rewards}
         self._groups_seen = 0
@@ -88,10 +102,14 @@ class Scorer:
 
     def close(self) -> None:
         self._workers.close()
-        self._slots = {}  # they belong to one event loop
+        self._slots, self._in_trainer = {}, asyncio.Lock()  # they belong to one event loop
+        self._verdict = None
 
-    def job_for(self, reward: Reward, arguments: dict[str, Any]) -> Job | None:
-        return None if isinstance(reward.func, RewardModel) else pack_job(reward.func, arguments, self._isolate)
+    def is_isolated(self, reward: Reward) -> bool:
+        """Whether it runs in a worker process."""
+        if isinstance(reward.func, RewardModel) or is_async(reward.func):
+            return False
+        return isinstance(reward, BuiltinReward) if self._isolate is None else self._isolate
 
     def warn_if_constant(self, groups: list[Group]) -> None:
         """Once, when enough training groups have been seen."""
@@ -151,25 +169,44 @@ class Scorer:
             failure, late = f"it was stopped after `reward_timeout`, {self._timeout} s.", True
         except (Exception, SystemExit) as error:
             failure = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error, limit=-4))}"
+        if self._verdict:
+            raise self._verdict
         scores = [None] * len(episodes) if failure else reward.scores(result, episodes, group)
         for episode, score in zip(episodes, scores, strict=True):
             episode.scores[reward.name] = score
         for name, happened in (("timeout_ratio", late), ("error_ratio", failure and not late)):
             group.metrics.setdefault(f"rewards/{reward.name}/{name}", []).append(float(bool(happened)))
         self._failures[reward.name].note(failure and f"On row {group.prompt.index + 1}: {failure}")
+        if failure:
+            self._judge(reward)
         return not failure
 
+    def _judge(self, reward: Reward) -> None:
+        """At once, since a rollout's worth of calls that hang would take hours."""
+        running = self._workers.busy if self.is_isolated(reward) else self._awaited[reward.name]
+        try:
+            self._failures[reward.name].review_early(running)
+        except RewardError as error:
+            self._verdict = error
+            raise
+
     async def _call(self, reward: Reward, arguments: dict[str, Any], run_blocking: RunBlocking) -> Any:
-        if job := self.job_for(reward, arguments):
+        if self.is_isolated(reward):
             try:
-                return await self._workers.run(job, self._timeout)
+                return await self._workers.run(pack_job(reward.func, arguments), self._timeout)
             except TimeoutError:
                 raise OutOfTime from None
         call = partial(reward.func, **arguments)
-        # An async one needs no help from the trainer's thread, which may be training.
-        result = call() if is_async(reward.func) else await run_blocking(partial(_in_trainer, call, self._timeout))
+        if is_async(reward.func):  # it needs no help from the trainer's thread, which may be training
+            result = call()
+        else:
+            async with self._in_trainer:
+                if self._verdict:
+                    raise self._verdict
+                result = await run_blocking(partial(_in_trainer, call, self._timeout))
         if not inspect.isawaitable(result):
             return result
+        self._awaited[reward.name] += 1
         try:
             async with asyncio.timeout(self._timeout) as limit:
                 return await result
@@ -177,6 +214,8 @@ class Scorer:
             if limit.expired():
                 raise OutOfTime from None
             raise
+        finally:
+            self._awaited[reward.name] -= 1
 
 
 def _in_trainer(call: Callable[[], Any], seconds: float | None) -> Any:

@@ -9,6 +9,7 @@ from lightning_rollout.errors import WorkflowError
 from lightning_rollout.failures import Failures
 from lightning_rollout.isolation.jobs import pack_job
 from lightning_rollout.isolation.workers import Workers
+from lightning_rollout.lookup import is_async
 from lightning_rollout.workflows.calling import call
 from lightning_rollout.workflows.generate import Limits
 
@@ -18,7 +19,7 @@ _FAILURES_TO_STOP = 16
 
 
 class ToolRunner:
-    """`tools` may run in other processes. An environment's methods never do."""
+    """With `isolate`, sync `tools` run in other processes. An environment's methods never do."""
 
     def __init__(self, tools: Sequence[Tool], limits: Limits, isolate: bool | None) -> None:
         self.tools, self._seconds, self._isolate = list(tools), limits.tool_timeout, isolate
@@ -44,7 +45,8 @@ class ToolRunner:
         return _as_content(result), None
 
     async def _call(self, tool: Tool, arguments: dict[str, Any]) -> Any:
-        job = pack_job(tool, arguments, self._isolate) if tool in self.tools else None
+        isolated = self._isolate and tool in self.tools and not is_async(tool)
+        job = pack_job(tool, arguments) if isolated else None
         limit = asyncio.timeout(None if job else self._seconds)
         try:
             async with limit:
