@@ -11,9 +11,10 @@ from typing_extensions import override
 
 from lightning_rollout.chat.codec import Codec
 from lightning_rollout.chat.renderer import ChatFormat, Renderer
+from lightning_rollout.data.holding_out import hold_out
 from lightning_rollout.data.order import PromptOrder
 from lightning_rollout.data.sets import Sets, load_sets
-from lightning_rollout.data.sources import Table, hold_out
+from lightning_rollout.data.sources import Table
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.proxy.endpoint import Endpoint
 from lightning_rollout.records import Prompt
@@ -81,9 +82,7 @@ class RolloutDataModule(LightningDataModule):
         if isinstance(val, int | float):
             if not self.tables.get("train"):
                 raise InputError("`val` can be a number only if there is a `train` to hold rows out of.")
-            halves = {name: hold_out(table, val) for name, table in self.tables["train"].items()}
-            for stage, half in (("train", 0), ("val", 1)):
-                self.tables[stage] = {name: pair[half] for name, pair in halves.items()}
+            self.tables["train"], self.tables["val"] = hold_out(self.tables["train"], val)
         elif val is not None:
             self.tables["val"] = load(val, "validation", split=val_split)
         else:  # Lightning then sees a DataModule without validation

@@ -168,7 +168,7 @@ def test_a_mistake_is_a_message_and_no_engine_starts(override, message):
 
 @pytest.mark.parametrize("option", [option for option in GROUP_OPTIONS if not option.startswith("experiment")])
 def test_every_config_builds(option, model_folder, classifier_folder):
-    Path("rows.json").write_text(json.dumps([{"prompt": "a", "question": "a"}] * 20))
+    Path("rows.json").write_text(json.dumps(tiny.make_rows(20)))
     required = {
         "algorithm=distill": f"algorithm.teacher={model_folder}",
         "workflow=tools": "rollout.tools=[tests.agents:add]",

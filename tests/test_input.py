@@ -76,6 +76,7 @@ def test_parquet_a_dataset_and_a_dataset_name_give_the_same_rows():
         ("a.csv", "x,y\nprompt,answer\nx,1\n", "no column 'prompt'"),
         ("a.csv", "prompt,prompt\nx,y\n", "more than once"),
         ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("a.tsv", 'prompt\tanswer\n"Hi\t1\nHow tall is 6"\t2\n', "2 lines up to line 3 may be a row each"),
         ("a.parquet", "text", "not a Parquet file"),
         ("a.xlsx", "text", "must end in"),
     ],
@@ -147,12 +148,52 @@ def test_columns_that_some_rows_lack_are_none_and_answer_key_names_the_answer():
     assert [(row["solution"], row["answer"]) for row in rows] == [(1, 1), (None, None)]
 
 
-@pytest.mark.parametrize(("val", "count"), [(10, 10), (0.25, 50), (0.0001, 1)])
-def test_held_out_prompts_are_never_trained_on(val, count):
-    train, held = (
-        {str(row["prompt"]) for row in rows_of(last_word(200), stage, val=val)} for stage in ("train", "val")
-    )
-    assert (len(held), len(train | held), train & held) == (count, 200, set())
+def split(rows, val, **options):
+    tables = RolloutDataModule(rows, val=val, **options).tables
+    return [
+        {str(row.get("prompt", row)) for table in tables[stage].values() for row in table.rows.values()}
+        for stage in ("train", "val")
+    ]
+
+
+@pytest.mark.parametrize(("val", "counts"), [(40, [10]), (0.25, range(35, 66)), (0.00001, [1])])
+def test_held_out_prompts_are_never_trained_on_though_each_is_there_four_times(val, counts):
+    train, held = split(last_word(200) * 4, val)
+    assert len(held) in counts and len(train | held) == 200 and not train & held
+
+
+def test_a_prompt_that_two_sets_have_is_held_out_of_both():
+    train, held = split({"all": last_word(200), "some": last_word(50)}, 10)
+    assert held and not train & held
+
+
+@pytest.mark.parametrize("prompt_key", ["prompt", None])
+def test_the_split_follows_the_prompts_through_edits(prompt_key):
+    rows = last_word(300)
+    train, held = split(rows[:200], 0.1, prompt_key=prompt_key)
+    new_train, new_held = split(rows[:0:-1], 0.1, prompt_key=prompt_key)
+    assert held & new_held and not (train & new_held or held & new_train)
+
+
+def test_rows_with_one_prompt_are_split_by_their_other_columns_or_refused():
+    assert len(rows_of([{"prompt": "Play.", "seed": seed} for seed in range(20)], "val", val=5)) == 5
+    with pytest.raises(InputError, match="1 different prompts"):
+        RolloutDataModule([{"prompt": "Play."}] * 20, val=5)
+
+
+def test_a_folders_files_are_all_read_or_named():
+    Path("set").mkdir()
+    for name in ("train", "more", "hard"):
+        Path(f"set/{name}.jsonl").write_text(JSONL)
+    with pytest.raises(InputError, match=r"\['hard.jsonl', 'more.jsonl'\] in set belong to no split"):
+        rows_of("set")
+    Path("set/train.jsonl").rename("set/easy.jsonl")
+    assert rows_of("set") == ROWS * 3
+
+
+def test_a_column_may_change_its_case_from_row_to_row():
+    rows = rows_of([{"prompt": "a", "answer": 1}, {"Prompt": "b", "Answer": 2}])
+    assert [(row["prompt"], row["answer"]) for row in rows] == [("a", 1), ("b", 2)]
 
 
 def test_every_kind_of_prompt_has_one_bos():

@@ -7,9 +7,9 @@ import sys
 
 import numpy as np
 import pytest
+from lightning_rollout.isolation.statelessness import stateless_parts
 
 from lightning_rollout import TransformersEngine
-from lightning_rollout.isolation.statelessness import stateless_parts
 from lightning_rollout.rewards import math_answer
 from lightning_rollout.rewards.builtin import BY_NAME
 from tests.runs import fit

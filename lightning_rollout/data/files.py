@@ -116,6 +116,18 @@ def _read_table(text: str, path: Path, prompt_key: str | None) -> Iterator[dict[
                     f"{path}, line {reader.line_num}: {len(cells)} cells, but the header {header} has {len(header)}. "
                     "The first row must name the columns, and a cell that holds the separator must be quoted."
                 )
+            if separator == "\t":
+                _refuse_merged_rows(cells, path, reader.line_num)
             yield {name: cell for name, cell in zip(header, cells, strict=True) if name}
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}.") from None
+
+
+def _refuse_merged_rows(cells: list[str], path: Path, last_line: int) -> None:
+    """Many programs write tab-separated text without quoting, so two stray quotes can join the rows between them."""
+    lines = [line for line in re.split(r"[\r\n]+", "\t".join(cells)) if line]
+    if len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines):
+        raise InputError(
+            f"{path}: the {len(lines)} lines up to line {last_line} may be a row each, or one row with a quoted cell. "
+            "Quote each cell that holds a quote and double that quote, or save the file as JSONL."
+        )

@@ -1,9 +1,9 @@
 """Turns whatever names a data set into checked rows."""
 
 import os
-import random
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from lightning_rollout.data.files import SUFFIXES, read_file
 from lightning_rollout.errors import InputError, did_you_mean, naming_row
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+_NOT_ROWS = ("config", "dataset_info", "dataset_infos", "metadata")  # files that describe a folder
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def load_table(
         table.rows[index] = dict(row)
     if not table.rows:
         raise InputError(f"{name} has no rows.")
+    _join_spellings(table)
     columns = table.columns
     prompts, answers = prompt_key and _find_column(prompt_key, columns), _find_column(answer_key or "answer", columns)
     for setting, key, found in (("prompt_key", prompt_key, prompts), ("answer_key", answer_key, answers)):
@@ -60,14 +62,16 @@ def load_table(
     return table
 
 
-def hold_out(table: Table, amount: float) -> tuple[Table, Table]:
-    """Splits off a number or a share of the rows for validation: the same ones in every run."""
-    count = amount if isinstance(amount, int) else max(1, round(amount * len(table.rows)))
-    if not (amount > 0 and count < len(table.rows)):
-        raise InputError(f"val={amount} must hold out some of the {len(table.rows)} rows of {table.name}, and not all.")
-    held = set(random.Random(0).sample(list(table.rows), count))
-    kept = {index: row for index, row in table.rows.items() if index not in held}
-    return replace(table, rows=kept), replace(table, rows={index: table.rows[index] for index in sorted(held)})
+def _join_spellings(table: Table) -> None:
+    """Columns that differ only in case, and of which no row has two, are one column."""
+    spellings = defaultdict(list)
+    for column in table.columns:
+        spellings[str(column).casefold()].append(column)
+    for names in (names for names in spellings.values() if len(names) > 1):
+        found = [[row[name] for name in names if row.get(name) is not None] for row in table.rows.values()]
+        if all(len(values) <= 1 for values in found):
+            for row, values in zip(table.rows.values(), found, strict=True):
+                row.update(dict.fromkeys([*names, names[0].lower()], values[0] if values else None))
 
 
 def _find_column(key: str, columns: list[str]) -> str | None:
@@ -89,6 +93,7 @@ def _load_named(name: str, prompt_key: str | None, config: str | None, split: st
             saved = load_from_disk(str(path))
             return list((saved[split] if isinstance(saved, Mapping) else saved).to_list())
         if path.is_dir() and (builder := load_dataset_builder(str(path), config)).info.features is None:
+            _refuse_unread_files(path, builder)
             # With no types declared, `datasets` would guess: 007 becomes 7, and "2020-01-01" a time.
             files = [Path(file) for file in builder.config.data_files.get(split, ())]
             if files and all(file.suffix.lower() in SUFFIXES for file in files) and builder.name in ("csv", "json"):
@@ -100,3 +105,21 @@ def _load_named(name: str, prompt_key: str | None, config: str | None, split: st
         raise InputError(
             f"{name!r} is not a file, and its {split!r} split could not be loaded as a data set: {error}"
         ) from error
+
+
+def _refuse_unread_files(folder: Path, builder: Any) -> None:
+    """`datasets` takes only the files that are named after a split, if there are any. A card may choose for itself."""
+    card = folder / "README.md"
+    if builder.name not in ("csv", "json", "parquet") or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
+        return
+    in_a_split = {Path(file).resolve() for files in builder.config.data_files.values() for file in files}
+    unread = sorted(
+        str(file.relative_to(folder))
+        for file in folder.rglob("*")
+        if file.suffix.lower() in SUFFIXES and file.stem not in _NOT_ROWS and file.resolve() not in in_a_split
+    )
+    if unread := [name for name in unread if not any(part.startswith((".", "__")) for part in Path(name).parts)]:
+        raise InputError(
+            f"{unread[:10]} in {folder} belong to no split, and would not be read. Give all the files one suffix, and "
+            "names such as train-2.jsonl and test.jsonl, or name the files that you want as several sets."
+        )
