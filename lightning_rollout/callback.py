@@ -1,5 +1,6 @@
 """The callback that decides when the engine starts, wakes, generates, sleeps and stops."""
 
+import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,9 +35,11 @@ from lightning_rollout.training.generation import Generation, Turn
 from lightning_rollout.training.loaders import Rollouts
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.reporter import Reporter
+from lightning_rollout.training.schedule import Schedule, Shape
 from lightning_rollout.training.serving import Serving
-from lightning_rollout.training.state import load_state, save_state
-from lightning_rollout.training.strategies import prepare_strategy
+from lightning_rollout.training.settings import described_arguments, run_settings
+from lightning_rollout.training.state import RunState
+from lightning_rollout.training.strategies import prepare_strategy, uses_deepspeed
 from lightning_rollout.training.termination import take_over_sigterm
 from lightning_rollout.training.window import Window
 from lightning_rollout.workflows.generate import Limits
@@ -123,6 +126,7 @@ class RolloutCallback(Callback):
         replay_routing: bool = False,
         seed: int | None = None,
     ) -> None:
+        self._arguments = described_arguments(locals(), leave_out=("seed",))
         check_sampling(num_generations, temperature, val_num_generations, val_temperature)
         check_scheduling(max_staleness, prompts_ahead, offload, seed)
         val_length = max_completion_length if val_max_completion_length is None else val_max_completion_length
@@ -143,6 +147,7 @@ class RolloutCallback(Callback):
         self._reporter = Reporter(max_logprob_gap, pass_reward, log_completions_every_n_steps)
         self.generation: Generation | None = None  # from `setup` on
         self._serving: Serving | None = None
+        self._to_save: RunState | None = None
 
     @property
     def initial_validation(self) -> dict[str, float]:
@@ -183,7 +188,30 @@ class RolloutCallback(Callback):
         self._serving = (
             Serving(trainer, data.endpoint, generation, self.sampling) if data.endpoint and stage == "fit" else None
         )
-        self._rollouts = data.rollouts = Rollouts(self._awake, maker, seed, self._serving, window)
+        shape = Shape(
+            prompts_per_epoch=data.prompts_per_epoch(),
+            prompts_per_step=data.prompts_per_step,
+            updates_per_rollout=policy.algorithm.updates_per_rollout,
+            accumulation=trainer.accumulate_grad_batches,
+            is_padded=uses_deepspeed(trainer),
+        )
+        self._rollouts = data.rollouts = Rollouts(self._awake, maker, seed, self._serving, window, Schedule(shape))
+        self._state = RunState(
+            trainer=trainer,
+            policy=policy,
+            rollouts=self._rollouts,
+            reporter=self._reporter,
+            settings=run_settings(trainer, policy.algorithm, self._arguments, data.arguments),
+            data_digest=data.training_digest(),
+            seed_is_chosen=self.seed is not None or "PL_GLOBAL_SEED" in os.environ,
+        )
+        if stage == "fit" or self._to_save is None or self._to_save.trainer is not trainer:
+            self._to_save = self._state  # an evaluation after a fit leaves the fit's state to be saved
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The run's, from `setup` on."""
+        return self._state.settings
 
     @contextmanager
     def _awake(self) -> Iterator[Turn]:
@@ -221,6 +249,14 @@ class RolloutCallback(Callback):
             self._reporter.report.open(trainer, generation.policy.name)
             generation.start()
         return generation
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._state.begin_fit()
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._state.begin_training()
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -265,8 +301,9 @@ class RolloutCallback(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return save_state(self._rollouts, self._reporter, self._trainer.global_step)
+        return self._to_save.state_dict() if self._to_save else {}
 
     @override
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        load_state(self._rollouts, self._reporter, state_dict)
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if saved := checkpoint["callbacks"].get(self.state_key):
+            self._state.load(saved, checkpoint)

@@ -12,6 +12,7 @@ from typing_extensions import override
 from lightning_rollout.chat.codec import Codec
 from lightning_rollout.chat.renderer import ChatFormat, Renderer
 from lightning_rollout.data.holding_out import hold_out
+from lightning_rollout.data.keys import digest, prompt_digest
 from lightning_rollout.data.order import PromptOrder
 from lightning_rollout.data.sets import Sets, load_sets
 from lightning_rollout.data.sources import Table
@@ -19,6 +20,7 @@ from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.proxy.endpoint import Endpoint
 from lightning_rollout.records import Prompt
 from lightning_rollout.training.loaders import EvaluationLoader, FeedbackLoader, PromptLoader, Rollouts, TrainingLoader
+from lightning_rollout.training.settings import described_arguments
 
 
 class RolloutDataModule(LightningDataModule):
@@ -63,6 +65,7 @@ class RolloutDataModule(LightningDataModule):
         train_split: str = "train",
         val_split: str = "test",
     ) -> None:
+        arguments = described_arguments(locals(), leave_out=("train", "val", "test"))
         super().__init__()
         require_count("prompts_per_step", prompts_per_step)
         if max_tokens_per_microbatch is not None:
@@ -89,6 +92,8 @@ class RolloutDataModule(LightningDataModule):
             self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
         if test is not None:
             self.tables["test"] = load(test, "test", split=val_split)
+        names = {stage: [table.name for table in tables.values()] for stage, tables in self.tables.items()}
+        self.arguments = arguments | names | ({"val": val} if isinstance(val, int | float) else {})
         self.prompts: dict[str, list[list[Prompt]]] = {}  # by stage, a list for each set
         self.rollouts: Rollouts | None = None  # set by the callback
 
@@ -112,15 +117,25 @@ class RolloutDataModule(LightningDataModule):
         }
         return max((len(one.token_ids) for sets in self.prompts.values() for own in sets for one in own), default=0)
 
+    def prompts_per_epoch(self) -> int:
+        """Once they are tokenised. Without training prompts, those of one step."""
+        if self.endpoint:
+            return self.endpoint.steps_per_epoch * self.prompts_per_step
+        return len(self._order()) if "train" in self.prompts else self.prompts_per_step
+
+    def training_digest(self) -> str:
+        """Of all that decides, beside the seed, which prompt is at which place."""
+        tables = self.tables.get("train", {}).items()
+        sets = [
+            [name, table.weight, b"".join(prompt_digest(one.columns, table.prompt_key) for one in prompts)]
+            for (name, table), prompts in zip(tables, self.prompts.get("train", ()), strict=False)
+        ]
+        return digest([sets, self.shuffle]).hex()
+
     @override
     def train_dataloader(self) -> TrainingLoader:
         trainer, rollouts = self._link()
-        size = self.prompts_per_step
-        if self.endpoint:
-            return FeedbackLoader(trainer, rollouts, self.endpoint.steps_per_epoch * size, size)
-        weights = [table.weight for table in self.tables["train"].values()]
-        order = PromptOrder(self.prompts["train"], weights, self.shuffle)
-        return PromptLoader(trainer, rollouts, len(order), size, order)
+        return FeedbackLoader(trainer, rollouts) if self.endpoint else PromptLoader(trainer, rollouts, self._order())
 
     @override
     def val_dataloader(self) -> EvaluationLoader:
@@ -143,6 +158,10 @@ class RolloutDataModule(LightningDataModule):
         # The sets take turns, so that a limit on batches leaves some of each.
         prompts = [prompt for turn in zip_longest(*self.prompts[stage]) for prompt in turn if prompt]
         return EvaluationLoader(trainer, rollouts, prompts, self.prompts_per_step)
+
+    def _order(self) -> PromptOrder:
+        weights = [table.weight for table in self.tables["train"].values()]
+        return PromptOrder(self.prompts["train"], weights, self.shuffle)
 
     def _link(self) -> tuple[Any, Rollouts]:
         if self.rollouts is None:

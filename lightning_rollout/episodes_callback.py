@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_rollout.disk import writing_whole
+from lightning_rollout.disk import set_aside, writing_whole
 from lightning_rollout.records import ExperienceBatch, as_json
 from lightning_rollout.training.reporter import evaluation_stage
 
@@ -15,11 +15,17 @@ from lightning_rollout.training.reporter import evaluation_stage
 class SaveEpisodes(Callback):
     """Writes a file for each batch and rank, as `<stage>/<step>-<batch>-<rank>.parquet` in `dirpath`.
 
-    A resumed run replaces the files of the steps that it repeats.
+    A resumed run replaces the files of the steps that it repeats. A new run first renames an earlier one's stages to
+    `<stage>-<n>`.
     """
 
     def __init__(self, dirpath: str | os.PathLike[str]) -> None:
         self.dirpath = Path(dirpath)
+        self._is_first_batch = False
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._is_first_batch = stage == "fit"
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -37,6 +43,12 @@ class SaveEpisodes(Callback):
         import pyarrow as arrow
         from pyarrow import parquet
 
+        if self._is_first_batch and trainer.global_step == 0:
+            if trainer.is_global_zero:
+                set_aside(self.dirpath / "train")
+                set_aside(self.dirpath / "val")
+            trainer.strategy.barrier()
+        self._is_first_batch = False
         if batch.repeated or not batch.groups:
             return
         rows = [

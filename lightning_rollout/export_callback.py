@@ -8,13 +8,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_rollout.errors import InputError, require_count
+from lightning_rollout.training.strategies import world
 
 
 class ExportModel(Callback):
     """Calls the module's `save_pretrained`.
 
     Args:
-        dirpath: The model goes here when training ends.
+        dirpath: The model goes here when training ends. A new run refuses a folder that holds an export.
         every_n_train_steps: Also writes `step-<n>` folders inside it. 0 is never.
         options: For `save_pretrained`, such as `merge=False`.
     """
@@ -29,6 +30,13 @@ class ExportModel(Callback):
             raise InputError(f"ExportModel needs {type(pl_module).__name__} to have a `save_pretrained(folder)`.")
         if self.dirpath.is_file():
             raise InputError(f"ExportModel needs a folder, and {self.dirpath} is a file.")
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        patterns = ("*model*.safetensors", "step-*")
+        with world(trainer).together():
+            if trainer.global_step == 0 and any(any(self.dirpath.glob(pattern)) for pattern in patterns):
+                raise InputError(f"{self.dirpath} holds an earlier export. Give ExportModel another folder.")
 
     @override
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:

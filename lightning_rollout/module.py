@@ -16,6 +16,7 @@ from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.policy.loading import ModelSource, load_tokenizer
 from lightning_rollout.policy.logprobs import token_logprobs, token_values
 from lightning_rollout.records import ExperienceBatch, MicroBatch
+from lightning_rollout.training.arguments import require_stored, stored_arguments, tokenizer_digest
 from lightning_rollout.training.backward import accumulate_gradients
 from lightning_rollout.training.lazy_model import LazyModelModule
 from lightning_rollout.training.saving import save_pretrained
@@ -33,6 +34,17 @@ def _critic_source(policy: ModelSource, critic: Any) -> ModelSource | None:
     if isinstance(critic, bool):
         return policy.copy() if critic else None
     return replace(policy, model=critic if isinstance(critic, nn.Module) else os.fspath(critic), options={})
+
+
+def _tokenizer(given: Any, policy: ModelSource) -> Any:
+    if not (given is None or isinstance(given, str | os.PathLike | dict)):
+        return given
+    own = policy.model if isinstance(policy.model, str) else unwrap(policy.model).name_or_path
+    name = given["name"] if isinstance(given, dict) else given
+    loaded = load_tokenizer(os.fspath(name or own), policy.options, policy.reads_images())
+    if isinstance(given, dict) and tokenizer_digest(loaded) != given["digest"]:  # as a checkpoint has it
+        raise InputError(f"The checkpoint's tokenizer differs from that of {name or own}. Pass it as `tokenizer`.")
+    return loaded
 
 
 class PolicyModule(LazyModelModule):
@@ -56,7 +68,7 @@ class PolicyModule(LazyModelModule):
         self,
         model: str | os.PathLike[str] | nn.Module,
         learning_rate: float = 1e-6,
-        algorithm: str | Algorithm = "grpo",
+        algorithm: str | Algorithm | dict[str, Any] = "grpo",
         peft_config: Any = None,
         *,
         tokenizer: Any = None,
@@ -68,6 +80,14 @@ class PolicyModule(LazyModelModule):
         compile_layers: bool = False,
         model_init_kwargs: dict[str, Any] | None = None,
     ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        require_stored(arguments)
+        if isinstance(algorithm, dict):
+            algorithm = arguments["algorithm"] = PolicyGradient(**algorithm)
+        if isinstance(peft_config, dict):
+            from peft import get_peft_config
+
+            peft_config = arguments["peft_config"] = get_peft_config(peft_config)
         numbers = {"learning_rate": learning_rate, "weight_decay": weight_decay}
         for name, value in (numbers | {"critic_learning_rate": critic_learning_rate or 0}).items():
             if not isinstance(value, int | float) or not value >= 0:
@@ -78,18 +98,17 @@ class PolicyModule(LazyModelModule):
         algorithm, options = make_algorithm(algorithm), model_init_kwargs or {}
         source = model if isinstance(model, nn.Module) else os.fspath(model)
         policy, settings = ModelSource(source, options, peft_config, gradient_checkpointing), settings_of(algorithm)
+        stored = stored_arguments(arguments)  # before PEFT fills its config in
         # Taken before the policy gets its adapter or trains.
         needs_copy = settings.beta and settings.reference is None
         initial = policy.copy() if needs_copy and (peft_config is None or isinstance(source, str)) else None
         super().__init__(policy, _critic_source(policy, settings.critic))
+        self.hparams.update(stored)
         self.initial, self.compile_layers = initial, compile_layers
         self.critic_learning_rate = learning_rate if critic_learning_rate is None else critic_learning_rate
         self.learning_rate, self.weight_decay, self.algorithm = learning_rate, weight_decay, algorithm
         self.lr_scheduler, self.warmup_steps = lr_scheduler, warmup_steps
-        if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
-            own = source if isinstance(source, str) else unwrap(source).name_or_path
-            tokenizer = load_tokenizer(os.fspath(tokenizer or own), options, policy.reads_images())
-        self.tokenizer = tokenizer
+        self.tokenizer = _tokenizer(tokenizer, policy)
 
     @property
     def skip_zero_advantage(self) -> bool:

@@ -32,7 +32,7 @@ def test_sets_mix_by_weight_and_each_goes_through_all_its_rows_in_turn(shapes):
     sets = [[Prompt(row, "", {}, [], source=str(name)) for row in range(size)] for name, (size, _) in enumerate(shapes)]
     weights = [weight for _, weight in shapes]
     order = PromptOrder(sets, weights, shuffle=True)
-    stream = [one for epoch in range(5) for place in range(len(order)) for one in order.batch(epoch, place, 7, seed=1)]
+    stream = [order.at(place, seed=1) for place in range(5 * len(order))]
     for name, (size, weight) in enumerate(shapes):
         rows = [one.index for one in stream if one.source == str(name)]
         assert len(rows) / 5 == pytest.approx(sum(map(len, sets)) * weight / sum(weights), abs=1)

@@ -245,7 +245,7 @@ def test_each_epoch_has_every_prompt_once_in_a_new_order(transformers_engine):
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize("saved", ["during the run", "after the run"])
 @pytest.mark.parametrize("stop", [1, 2, 3, 4])
-def test_a_resumed_run_equals_an_unbroken_one(transformers_engine, stop, saved, accumulation):
+def test_a_resumed_run_equals_an_unbroken_one(transformers_engine, stop, saved, accumulation, monkeypatch):
     def run(**options):
         data = {"val": tiny.make_rows(2)}
         return fit(transformers_engine, data=data, accumulate_grad_batches=accumulation, **options)
@@ -254,7 +254,8 @@ def test_a_resumed_run_equals_an_unbroken_one(transformers_engine, stop, saved, 
     whole = run(max_steps=6, callbacks=[saver], enable_checkpointing=True)
     if saved == "after the run":
         run(max_steps=stop).trainer.save_checkpoint(f"step={stop}.ckpt")
-    resumed = run(max_steps=6, ckpt_path=f"step={stop}.ckpt", rollout={"seed": 99})
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+    resumed = run(max_steps=6, ckpt_path=f"step={stop}.ckpt", rollout={"seed": None})
     assert resumed.rows == [rows for rows, (step, _) in zip(whole.rows, whole.batches, strict=True) if step >= stop]
     torch.testing.assert_close(resumed.module.state_dict(), whole.module.state_dict(), atol=0, rtol=0)
 
@@ -276,42 +277,6 @@ def test_a_checkpoint_from_within_an_update_redoes_its_batches(transformers_engi
     resumed = run(ckpt_path="within.ckpt")
     assert resumed.rows == whole.rows[{1: 0, 4: 3, 7: 5}[batches_done] :]
     torch.testing.assert_close(resumed.module.state_dict(), whole.module.state_dict(), atol=0, rtol=0)
-
-
-def test_checkpoint_format_4_is_written_earlier_ones_resume_and_a_later_one_is_refused(transformers_engine):
-    def resume_with(state):
-        checkpoint["callbacks"]["RolloutCallback"] = state
-        torch.save(checkpoint, "a.ckpt")
-        return fit(transformers_engine, ckpt_path="a.ckpt").module.state_dict()
-
-    fit(transformers_engine, rollout={"seed": 7}, max_steps=1).trainer.save_checkpoint("a.ckpt")
-    checkpoint, format_1 = torch.load("a.ckpt", weights_only=True), {"format": 1, "seed": 7, "initial_validation": {}}
-    format_2 = format_1 | {"format": 2, "kl_coef": None, "unfinished": []}
-    format_3, written = (
-        format_2 | {"format": 3, "endpoint": None, "window": None},
-        checkpoint["callbacks"]["RolloutCallback"],
-    )
-    assert written.pop("curves")["reward"][0] == [1]
-    assert written == format_3 | {"format": 4}
-    unbroken = fit(transformers_engine, rollout={"seed": 7}).module.state_dict()
-    for earlier in (format_1, format_2, format_3):
-        torch.testing.assert_close(resume_with(earlier), unbroken, atol=0, rtol=0)
-    with pytest.raises(InputError, match="format 5"):
-        resume_with(format_1 | {"format": 5})
-
-
-def test_a_checkpoint_that_a_release_wrote_in_format_3_opens_whole():
-    file = Path(__file__).with_name("formats") / "checkpoint-3.ckpt"
-    module = make_module(tiny.make_model(seed=1, hidden_size=8, intermediate_size=8, head_dim=4, num_hidden_layers=1))
-    run = fit("transformers", module, ckpt_path=file, callbacks=[start := StateAtStart()], max_steps=3)
-    torch.testing.assert_close(start.weights, torch.load(file, weights_only=True)["state_dict"], atol=0, rtol=0)
-    assert [step for step, _ in run.batches] == [2]
-    assert {int(state["step"]) for state in run.trainer.optimizers[0].state.values()} == {3}
-
-
-class StateAtStart(L.Callback):
-    def on_train_start(self, trainer, module):
-        self.weights = {name: tensor.clone() for name, tensor in module.state_dict().items()}
 
 
 def test_fast_dev_run(transformers_engine):

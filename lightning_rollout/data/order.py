@@ -1,4 +1,4 @@
-"""Which prompts a batch holds. It follows from the batch's place alone, so a resumed run needs no cursor."""
+"""The order of the training prompts. Each follows from its place and the seed alone."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -26,11 +26,11 @@ class PromptOrder:
     def __len__(self) -> int:
         return len(self._set_at)
 
-    def batch(self, epoch: int, place: int, size: int, seed: int) -> list[Prompt]:
-        """An epoch's last batch may be smaller, and any after it are empty."""
-        chosen = slice(place * size, (place + 1) * size)
-        pairs = zip(self._set_at[chosen].tolist(), self._turn_at[chosen].tolist(), strict=True)
-        return [self._prompt(number, epoch * self._quotas[number] + turn, seed) for number, turn in pairs]
+    def at(self, place: int, seed: int) -> Prompt:
+        """`place` counts over all epochs."""
+        epoch, place = divmod(place, len(self))
+        number = int(self._set_at[place])
+        return self._prompt(number, epoch * self._quotas[number] + int(self._turn_at[place]), seed)
 
     def substitute(self, prompt: Prompt, key: list[int], attempt: int, taken: Collection[tuple[str, int]]) -> Prompt:
         """Another from the same set, at random, and if it can be one whose `(source, index)` is not `taken`."""

@@ -51,8 +51,13 @@ class ModelSource:
 
     def load(self, split: bool = False, frozen_dtype: torch.dtype = torch.float32) -> Any:
         """With `split`, each rank keeps a share. `frozen_dtype` is for the base of an adapter."""
-        split &= leaves_base_alone(self.peft_config)
-        model = self._read(split, torch.float32 if self.peft_config is None else frozen_dtype)
+        return self.adapt(self.load_base(split, frozen_dtype))
+
+    def load_base(self, split: bool, frozen_dtype: torch.dtype) -> Any:
+        split &= leaves_base_alone(self.peft_config) and adds_nothing_at_first(self.peft_config)
+        return self._read(split, torch.float32 if self.peft_config is None else frozen_dtype)
+
+    def adapt(self, model: Any) -> Any:
         if self.gradient_checkpointing:
             enable_checkpointing(unwrap(model))
         if self.peft_config is not None:
@@ -116,6 +121,11 @@ class ModelSource:
 def leaves_base_alone(peft_config: Any) -> bool:
     """Other ways to start an adapter, such as PiSSA, read the base's weights and change them."""
     return getattr(peft_config, "init_lora_weights", True) in (True, False, "gaussian")
+
+
+def adds_nothing_at_first(peft_config: Any) -> bool:
+    """Whether the model computes with its new adapter what it did without."""
+    return getattr(peft_config, "init_lora_weights", True) not in (False, "loftq")
 
 
 def _hub_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from torch import distributed, nn
 from torch.nn.functional import pad
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from lightning_rollout.policy.fingerprint import sample_of
+
 
 @contextmanager
 def keeping_one_share() -> Iterator[None]:
@@ -30,7 +32,7 @@ def keeping_one_share() -> Iterator[None]:
         # Transformers ties two loaded weights only if they are equal, so a stand-in holds a digest of its values.
         digest = flat[:: len(flat) // 4096 + 1].sum()
         stand_in = nn.Parameter(digest.expand(loaded.shape), loaded.requires_grad)
-        vars(stand_in).update(vars(loaded), share=pad(own, (0, size - len(own))).clone())
+        vars(stand_in).update(vars(loaded), share=pad(own, (0, size - len(own))).clone(), sample=sample_of(loaded))
         return stand_in
 
     # Its threads would otherwise read the whole checkpoint ahead.

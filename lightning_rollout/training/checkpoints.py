@@ -15,14 +15,40 @@ from typing_extensions import override
 from lightning_rollout.disk import naming_full_disk, replace_atomically
 
 
+def batches_trained(trainer: Trainer) -> int:
+    """Since the run began, without those that are still being accumulated."""
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+    return int(progress.total.processed) - _accumulating(trainer)
+
+
 def rewind_to_last_update(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """A checkpoint holds no gradients, so a resumed run must redo the batches that were still being accumulated."""
     progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-    done = progress["current"]["processed"]
-    if done < trainer.num_training_batches and (unfinished := done % trainer.accumulate_grad_batches):
+    if unfinished := _accumulating(trainer):
         for counts in (progress["current"], progress["total"]):
             counts.update(dict.fromkeys(counts, counts["processed"] - unfinished))
         progress["is_last_batch"] = False
+
+
+def move_within_epoch(checkpoint: dict[str, Any], batch: int, ends_epoch: bool) -> None:
+    """Makes Lightning resume before that batch of its epoch, or with `ends_epoch` of the next."""
+    loop = checkpoint["loops"]["fit_loop"]
+    batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]
+    is_under_way = epochs["current"]["started"] > epochs["current"]["processed"] and batches["current"]["processed"]
+    finished = int(bool(is_under_way and (ends_epoch or batches["is_last_batch"])))
+    for counts in epochs.values():
+        done = counts["processed"] + finished
+        counts.update(ready=done + 1, started=done + 1, processed=done, completed=done)
+    total = batches["total"]
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] += total["processed"] - total["completed"]
+    total.update(dict.fromkeys(total, total["processed"]))
+    batches.update(current=dict.fromkeys(total, batch), is_last_batch=False)
+
+
+def _accumulating(trainer: Trainer) -> int:
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+    done: int = progress.current.processed
+    return done % trainer.accumulate_grad_batches if done < trainer.num_training_batches else 0
 
 
 class _Streaming(TorchCheckpointIO):

@@ -145,11 +145,10 @@ class ExperienceMaker:
             kl = sum(episodes) / len(episodes)
             self.kl_coef = adapted(self.kl_coef, kl, target, len(episodes), self.algorithm.kl_horizon)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, has_updates_to_go: bool) -> dict[str, Any]:
         """All ranks must call it. A rollout with updates to go cannot be sampled again, since its weights are gone."""
         unfinished: list[Any] = []
-        progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress
-        if progress.total.processed % self.algorithm.updates_per_rollout:
+        if has_updates_to_go:
             own = [[_stored(microbatch) for microbatch in batch] for batch in self.in_use]
             unfinished = world(self._trainer).gather(own)
         return {"kl_coef": self.kl_coef if self.algorithm.kl_target else None, "unfinished": unfinished}

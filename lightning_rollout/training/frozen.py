@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from lightning_rollout.chat.images import Vision
 from lightning_rollout.policy import prepare
-from lightning_rollout.policy.loading import ModelSource, check_vocabulary, leaves_base_alone
+from lightning_rollout.policy.loading import ModelSource, check_vocabulary
 from lightning_rollout.policy.logprobs import reference_logprobs, token_logprobs
 from lightning_rollout.records import MicroBatch
 from lightning_rollout.training.offload import Offload
 from lightning_rollout.training.sharding import shard_frozen
+from lightning_rollout.training.start import Start
 from lightning_rollout.training.strategies import shards_weights
 from lightning_rollout.weights.shards import Layout
 
@@ -51,17 +52,19 @@ class Frozen:
 
 
 class Reference:
-    """What the KL term is measured against: a teacher, the policy's base, or its copy from before training."""
+    """What the KL term is measured against: a teacher, or the policy at step 0."""
 
-    def __init__(self, module: Any, chosen: Any, tokenizer: Any) -> None:
-        self._module, self.source = module, None
+    def __init__(self, module: Any, chosen: Any, tokenizer: Any, start: Start) -> None:
+        self._module, self._start, self._chosen = module, start, None
         if chosen is not None:
-            self.source = ModelSource(chosen if isinstance(chosen, nn.Module) else os.fspath(chosen))
+            self._chosen = ModelSource(chosen if isinstance(chosen, nn.Module) else os.fspath(chosen))
             if not isinstance(chosen, nn.Module):
                 check_vocabulary(os.fspath(chosen), tokenizer)
-        elif not _base_is_original(module.model):
-            # Now, before a checkpoint is restored.
-            self.source = getattr(module, "initial", None) or ModelSource(module.model).copy()
+
+    @property
+    def source(self) -> ModelSource | None:
+        """None if it is the policy's own base."""
+        return self._chosen or self._start.source
 
     def ready(self, trainer: Trainer, offload: bool, vision: Vision | None) -> None:
         if self.source is None:
@@ -85,9 +88,3 @@ class Reference:
             return
         with self._frozen.present():
             yield partial(token_logprobs, self._model)
-
-
-def _base_is_original(model: nn.Module) -> bool:
-    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    configs = getattr(model, "peft_config", {}).values()
-    return bool(configs) and all(map(leaves_base_alone, configs)) and all("lora_" in name for name in trained)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule
@@ -10,13 +10,24 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch import distributed
 from typing_extensions import override
 
-from lightning_rollout.policy.loading import ModelSource
+from lightning_rollout.policy.fingerprint import Fingerprint, fingerprint
+from lightning_rollout.policy.loading import ModelSource, adds_nothing_at_first
 from lightning_rollout.training.strategies import shards_weights
+
+
+class Origin(NamedTuple):
+    """The policy before anything trained it."""
+
+    given: Fingerprint
+    adapted: Fingerprint  # with the adapter that `peft_config` made
+    is_same_policy: bool  # whether those two compute the same
 
 
 class LazyModelModule(LightningModule):
     model: Any
     critic: Any
+    origin: Origin | None = None  # once the weights have been read
+    initial: ModelSource | None = None  # where the given model can be had again
 
     def __init__(self, source: ModelSource, critic: ModelSource | None) -> None:
         super().__init__()
@@ -43,7 +54,10 @@ class LazyModelModule(LightningModule):
         )
         (source, critic), options = unread, (split, torch.bfloat16 if in_bf16 else torch.float32)
         if "model" not in self._modules:
-            self._modules["model"] = source.load(*options)
+            base = source.load_base(*options)
+            given = fingerprint(base)
+            model = self._modules["model"] = source.adapt(base)
+            self.origin = Origin(given, fingerprint(model), adds_nothing_at_first(source.peft_config))
         self._modules["critic"], self._unread = critic and critic.load_critic(*options), None
 
     def _read_unless_launching(self) -> None:

@@ -21,6 +21,7 @@ from lightning_rollout.training.balancing import balance
 from lightning_rollout.training.experience import ExperienceMaker
 from lightning_rollout.training.generation import Turn
 from lightning_rollout.training.reporter import evaluation_stage
+from lightning_rollout.training.schedule import Schedule
 from lightning_rollout.training.serving import Serving
 from lightning_rollout.training.strategies import uses_deepspeed, world
 from lightning_rollout.training.termination import stop_if_terminated
@@ -39,6 +40,7 @@ class Rollouts:
     seed: int
     serving: Serving | None
     window: Window | None
+    schedule: Schedule
 
 
 @dataclass
@@ -66,11 +68,10 @@ class EvaluationLoader:
 class TrainingLoader(ABC):
     trainer: Trainer
     rollouts: Rollouts
-    prompts_per_epoch: int
-    prompts_per_step: int
 
     def __len__(self) -> int:
-        return self._batches_of_prompts() * self.rollouts.maker.algorithm.updates_per_rollout
+        shape = self.rollouts.schedule.shape
+        return shape.steps_per_epoch * shape.updates_per_rollout
 
     def __iter__(self) -> Iterator[ExperienceBatch]:
         trainer, maker = self.trainer, self.rollouts.maker
@@ -80,25 +81,20 @@ class TrainingLoader(ABC):
         progress: Any = trainer.fit_loop.epoch_loop.batch_progress
         while (place := progress.current.ready) < trainer.num_training_batches:
             stop_if_terminated(trainer)
+            step, update = self.rollouts.schedule.locate(progress.total.processed)
             if updates == 1:
                 # All the batches of an optimizer step come together, because the loss is a mean over all of them.
                 count = int(min(accumulation - place % accumulation, trainer.num_training_batches - place))
-                yield from self._rollout(progress.total.processed, count)
+                yield from self._rollout(step, count)
                 continue
-            number, update = divmod(progress.total.processed, updates)
             if update == 0 or not maker.in_use:
-                maker.in_use = self._rollout(number, 1)
+                maker.in_use = self._rollout(step, 1)
             epoch, minibatch = divmod(update, len(maker.in_use))
             batch = maker.in_use[minibatch]
             yield ExperienceBatch(batch.groups, batch.microbatches, repeated=epoch > 0)
 
-    def _batches_of_prompts(self) -> int:
-        """Under DeepSpeed, Lightning makes no update at an epoch's end, so empty batches complete the last one."""
-        count = -(-self.prompts_per_epoch // self.prompts_per_step)
-        return count + (-count % self.trainer.accumulate_grad_batches if uses_deepspeed(self.trainer) else 0)
-
     def _rollout(self, first: int, count: int) -> list[ExperienceBatch]:
-        """`first` counts batches of prompts since the run began. Returns those batches, or their minibatches."""
+        """Returns the batches of `count` of the schedule's steps from `first` on, or their minibatches."""
         maker = self.rollouts.maker
         with self.rollouts.awake() as turn:
             prompts, groups, sizes = self._gather(turn, first, count)
@@ -115,7 +111,7 @@ class TrainingLoader(ABC):
         pass
 
     def state_dict(self) -> dict[str, Any]:
-        """Marks the loader as resumable. Its place is the Trainer's count of batches, which checkpoints hold."""
+        """Marks the loader as resumable. The callback saves its place."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
@@ -128,20 +124,21 @@ class PromptLoader(TrainingLoader):
 
     @override
     def _gather(self, turn: Turn, first: int, count: int) -> Gathered:
-        order, size, seed = self.order, self.prompts_per_step, self.rollouts.seed
-        places = [divmod(number, self._batches_of_prompts()) for number in range(first, first + count)]
+        schedule = self.rollouts.schedule
         if window := self.rollouts.window:
-            start = places[0][0] * len(order) + places[0][1] * size
-            prompts, groups = window.take(
-                turn, lambda place: order.batch(*divmod(place, len(order)), 1, seed)[0], start, count * size
-            )
+            size = schedule.shape.prompts_per_step
+            prompts, groups = window.take(turn, self._prompt_at, schedule.places(first).start, count * size)
             sizes = [size] * (count - 1) + [len(prompts) - size * (count - 1)]
         else:
-            batches = [order.batch(*place, size, seed) for place in places]
-            prompts, sizes = [prompt for batch in batches for prompt in batch], list(map(len, batches))
+            batches = [schedule.places(step) for step in range(first, first + count)]
+            prompts = [self._prompt_at(place) for batch in batches for place in batch]
+            sizes = list(map(len, batches))
             groups = turn.collect(dict(enumerate(prompts)))
         self._resample(prompts, groups, turn, first)
         return prompts, groups, sizes
+
+    def _prompt_at(self, place: int) -> Prompt:
+        return self.order.at(place, self.rollouts.schedule.seed_at(place, self.rollouts.seed))
 
     def _resample(self, prompts: list[Prompt], groups: dict[int, Group], turn: Turn, number: int) -> None:
         """Dynamic sampling: a prompt whose outcomes are all equal gives its place to another, up to a limit."""
@@ -166,8 +163,8 @@ class FeedbackLoader(TrainingLoader):
     @override
     def _gather(self, turn: Turn, first: int, count: int) -> Gathered:
         assert self.rollouts.serving is not None
-        began = time.perf_counter()
-        turn.groups = self.rollouts.serving.take(count * self.prompts_per_step)
+        began, size = time.perf_counter(), self.rollouts.schedule.shape.prompts_per_step
+        turn.groups = self.rollouts.serving.take(count * size)
         turn.seconds.update({"generate": time.perf_counter() - began})
         prompts = world(self.trainer).gather([group.prompt for group in turn.groups])[0]
-        return prompts, dict(enumerate(turn.groups)), [self.prompts_per_step] * count
+        return prompts, dict(enumerate(turn.groups)), [size] * count

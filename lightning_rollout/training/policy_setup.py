@@ -21,6 +21,7 @@ from lightning_rollout.policy.loading import ModelSource, load_tokenizer
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.services import ReferenceService
 from lightning_rollout.training.frozen import Reference
+from lightning_rollout.training.start import Start
 from lightning_rollout.training.strategies import shards_weights, uses_deepspeed
 from lightning_rollout.weights.export import unwrap
 
@@ -61,11 +62,13 @@ class Policy:
         if algorithm.critic and self.critic is None:
             raise InputError(f"The algorithm needs a critic, and {type(module).__name__} has no `self.critic`.")
         self.reference = self.reference_service = None
-        if algorithm.beta and trainer.state.fn == "fit":
+        has_kl = bool(algorithm.beta) and trainer.state.fn == "fit"
+        self.start = Start(module, has_kl and algorithm.reference is None, continues=trainer.global_step > 0)
+        if has_kl:
             if isinstance(algorithm.reference, ReferenceService):
                 self.reference_service = algorithm.reference
             else:
-                self.reference = Reference(module, algorithm.reference, tokenizer)
+                self.reference = Reference(module, algorithm.reference, tokenizer, self.start)
         self.context_length: int | None = getattr(base.config.get_text_config(), "max_position_embeddings", None)
         self._buffers = [buffer for one in self.models for buffer in prepare.fp32_buffers(one)]
 

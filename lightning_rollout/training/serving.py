@@ -1,12 +1,10 @@
 """Training on what outside agents commit: the endpoint's life in a run, and its place in the store."""
 
-import json
 import os
 import secrets
 import warnings
 from contextlib import ExitStack
 from functools import partial
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 from lightning_rollout.errors import EngineError, InputError
+from lightning_rollout.policy.fingerprint import vocabulary_digest
 from lightning_rollout.proxy.endpoint import Endpoint
 from lightning_rollout.records import Group, Prompt, Sampling
 from lightning_rollout.training.generation import Generation
@@ -90,9 +89,8 @@ class Serving:
         assert server is not None
         codec, pool = generation.policy.codec, generation.pool
         url = endpoint.store or os.environ.get("ROLLOUT_STORE") or f"sqlite:///{self._private('experiences.sqlite')}"
-        vocabulary = blake2b(json.dumps(sorted(codec.tokenizer.get_vocab().items())).encode(), digest_size=16)
         with ExitStack() as on_error:
-            on_error.callback((store := Store(url, vocabulary.hexdigest())).close)
+            on_error.callback((store := Store(url, vocabulary_digest(codec.tokenizer))).close)
             if self._store_id not in (None, store.id):
                 raise InputError("The checkpoint is from a run with another store. Set the endpoint's `store` to that.")
             on_error.pop_all()

@@ -1,0 +1,46 @@
+"""Tells models and tokenizers apart, from a few values of each weight."""
+
+import json
+from collections.abc import Iterable
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rollout.weights.export import Export
+
+_VALUES_PER_WEIGHT = 256
+
+
+class Fingerprint(NamedTuple):
+    weights: str  # without any adapter
+    adapter: str | None  # None if there is none, or it adds nothing yet
+
+
+def fingerprint(model: nn.Module) -> Fingerprint:
+    """Before the model is sharded."""
+    adapter = {name: one for name, one in model.named_parameters() if "lora_" in name and not one.is_meta}
+    adds = any(one.any() for name, one in adapter.items() if "lora_B" in name)
+    base = Export(model, torch.device("cpu")).tensors
+    return Fingerprint(_digest(base[name] for name in sorted(base)), _digest(adapter.values()) if adds else None)
+
+
+def sample_of(weight: Any) -> Tensor:
+    """In bf16, so that it is the same in whichever type the model is loaded."""
+    if hasattr(weight, "share"):  # a stand-in, whose values are spread over the ranks
+        return weight.sample
+    middle = weight.detach().reshape(-1)[weight.numel() // 2 :][:_VALUES_PER_WEIGHT]
+    return middle.to("cpu", torch.bfloat16, copy=True)
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    return blake2b(json.dumps(sorted(tokenizer.get_vocab().items())).encode(), digest_size=16).hexdigest()
+
+
+def _digest(weights: Iterable[Tensor]) -> str:
+    digest = blake2b(digest_size=8)
+    for weight in weights:
+        if not weight.is_meta:
+            digest.update(sample_of(weight).view(torch.int16).numpy().tobytes())
+    return digest.hexdigest()

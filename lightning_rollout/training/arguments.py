@@ -1,0 +1,75 @@
+"""A PolicyModule's arguments as plain data, from which `load_from_checkpoint` builds it again."""
+
+import os
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_rollout.algorithms import PolicyGradient
+from lightning_rollout.data.keys import digest
+from lightning_rollout.errors import InputError
+from lightning_rollout.policy.fingerprint import vocabulary_digest
+from lightning_rollout.redaction import is_secret
+from lightning_rollout.training.settings import describe, is_plain
+from lightning_rollout.weights.export import peel, unwrap
+
+_NOT_STORED = "not_stored"
+
+
+def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    model, algorithm, tokenizer = arguments["model"], arguments["algorithm"], arguments["tokenizer"]
+    stored = dict(arguments)
+    if isinstance(model, nn.Module):
+        stored["model"] = unwrap(model).name_or_path or model
+        if adapter := getattr(peel(model), "active_peft_config", None):
+            stored["peft_config"] = adapter
+    if type(algorithm) is PolicyGradient:
+        stored["algorithm"] = {name: _as_text(value) for name, value in vars(algorithm).items()}
+    if stored["peft_config"] is not None:
+        stored["peft_config"] = _lora_fields(stored["peft_config"])
+    if hasattr(tokenizer, "save_pretrained"):
+        name = getattr(tokenizer, "tokenizer", tokenizer).name_or_path
+        stored["tokenizer"] = {"name": _from_anywhere(name), "digest": tokenizer_digest(tokenizer)}
+    if options := arguments["model_init_kwargs"]:
+        # Whoever loads a checkpoint decides whether the hub's code may run.
+        kept = [name for name in options if not is_secret(name) and name != "trust_remote_code"]
+        stored["model_init_kwargs"] = {name: _as_text(options[name]) for name in kept}
+    stored |= {name: _from_anywhere(stored[name]) for name in ("model", "tokenizer")}
+    stored = {name: float(value) if isinstance(value, float) else value for name, value in stored.items()}
+    return {name: value if is_plain(value) else {_NOT_STORED: describe(type(value))} for name, value in stored.items()}
+
+
+def require_stored(arguments: dict[str, Any]) -> None:
+    if missing := [name for name, value in arguments.items() if isinstance(value, dict) and _NOT_STORED in value]:
+        raise InputError(f"A checkpoint cannot hold the {missing} that it had. Pass them to `load_from_checkpoint`.")
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """Of a tokenizer, or of a processor that holds one."""
+    text, images = getattr(tokenizer, "tokenizer", tokenizer), getattr(tokenizer, "image_processor", None)
+    return digest(
+        [vocabulary_digest(text), text.eos_token_id, tokenizer.chat_template, images and images.to_dict()]
+    ).hex()
+
+
+def _lora_fields(config: Any) -> Any:
+    """Those that differ from their defaults."""
+    defaults = type(config)()
+    own = {field.name: getattr(config, field.name) for field in fields(config)}
+    changed = {name: value for name, value in own.items() if value != getattr(defaults, name)}
+    changed.pop("base_model_name_or_path", None)
+    changed = {name: sorted(value) if isinstance(value, set) else value for name, value in changed.items()}
+    return changed | {"peft_type": describe(config.peft_type), "task_type": describe(config.task_type)}
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _from_anywhere(name: Any) -> Any:
+    name = _as_text(name)
+    return os.path.abspath(name) if isinstance(name, str) and os.path.isdir(name) else name
