@@ -49,6 +49,7 @@ def prompts(folder: Path) -> None:
         del data
         with timed(f"`lightning-rollout check` on {count} prompts"):
             command = [sys.executable, "-m", "lightning_rollout.train", "check", f"data.train={file}", "data.chat=true"]
+            command.append("experiment=last_word")
             subprocess.run(command, check=True, capture_output=True)
 
 

@@ -4,6 +4,5 @@ defaults:
   - _self_
 
 hydra:
-  output_subdir: null
   run:
     dir: .

@@ -10,7 +10,8 @@ defaults:
   - trainer: default
   - logger: csv
   - callbacks: default
-  - experiment: last_word
+  # The command takes last_word, unless it is given a model or data.
+  - experiment: null
   # Hydra's handlers would print each of Lightning's lines a second time.
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -21,6 +22,8 @@ paths:
   output_dir: outputs/${run_name:}
 
 hydra:
+  # The command writes .hydra itself, once it has claimed the folder.
+  output_subdir: null
   run:
     dir: ${paths.output_dir}
   sweep:

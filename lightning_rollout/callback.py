@@ -1,7 +1,6 @@
 """The callback that decides when the engine starts, wakes, generates, sleeps and stops."""
 
 import os
-import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -40,7 +39,7 @@ from lightning_rollout.training.serving import Serving
 from lightning_rollout.training.settings import described_arguments, run_settings
 from lightning_rollout.training.state import RunState
 from lightning_rollout.training.strategies import prepare_strategy, uses_deepspeed
-from lightning_rollout.training.termination import take_over_sigterm
+from lightning_rollout.training.termination import Requeue, save_and_requeue, take_over_signals, users_handlers
 from lightning_rollout.training.window import Window
 from lightning_rollout.workflows.generate import Limits
 from lightning_rollout.workflows.player import Player, Workflow
@@ -184,7 +183,7 @@ class RolloutCallback(Callback):
         generation = Generation(trainer, *parts, max_model_len, self.offload, self.replay_routing, sequences)
         maker = ExperienceMaker(trainer, policy, self.sampling, data.max_tokens_per_microbatch)
         self._trainer, self.generation = trainer, generation
-        self._users_handler = signal.getsignal(signal.SIGTERM)  # before Lightning installs its own
+        self._users_handlers = users_handlers(trainer)
         self._serving = (
             Serving(trainer, data.endpoint, generation, self.sampling) if data.endpoint and stage == "fit" else None
         )
@@ -245,7 +244,7 @@ class RolloutCallback(Callback):
         assert generation is not None
         if not generation.started:
             if trainer.state.fn == "fit":
-                take_over_sigterm(trainer, self._users_handler)
+                self._lightnings_handlers = take_over_signals(trainer, self._users_handlers)
             self._reporter.report.open(trainer, generation.policy.name)
             generation.start()
         return generation
@@ -287,6 +286,8 @@ class RolloutCallback(Callback):
         if is_full_disk(exception):
             exception.add_note(DISK_REMEDY)
         self._close(trainer, exception)
+        if isinstance(exception, Requeue):
+            save_and_requeue(self._lightnings_handlers)
 
     def _close(self, trainer: Trainer, exception: BaseException | None) -> None:
         if self._serving:

@@ -32,7 +32,7 @@ def move_secrets(override: str, environment: MutableMapping[str, str]) -> str:
 
     def moved(match: re.Match[str]) -> str:
         group = match.lastindex or 0
-        if match[group].startswith("$") or match[group].lower() in ("null", "true", "false"):
+        if override.startswith("${", match.start(group)) or match[group].lower() in ("null", "true", "false"):
             return match[0]
         variable = f"{_VARIABLE}{sum(name.startswith(_VARIABLE) for name in environment)}"
         environment[variable] = match[group]

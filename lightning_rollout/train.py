@@ -6,7 +6,8 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from functools import cache
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
 from hydra.types import RunMode
 from hydra.utils import instantiate
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 
-from lightning_rollout.cli.launch import run_name
-from lightning_rollout.disk import naming_full_disk
+from lightning_rollout.cli.launch import run_name, with_demo
+from lightning_rollout.disk import naming_full_disk, set_aside
 from lightning_rollout.errors import InputError, RolloutError, with_notes
+from lightning_rollout.redaction import move_secrets, without_secrets
 
-OmegaConf.register_new_resolver("run_name", cache(run_name), replace=True)
+OmegaConf.register_new_resolver("run_name", run_name, replace=True)
 
 
 def build(node: dict[str, Any], **objects: Any) -> Any:
@@ -63,14 +65,45 @@ def assemble(settings: dict[str, Any], output_dir: Path) -> tuple[Any, Any, Any,
     return trainer, build(settings["model"], model=name, algorithm=build(settings["algorithm"])), data, rollout
 
 
-def train(settings: dict[str, Any], output_dir: Path) -> None:
+def train(settings: dict[str, Any], output_dir: Path, on_claim: Callable[[], None] = lambda: None) -> None:
+    from lightning_rollout.cli.folder import checkpoint_to_resume, claimed
     from lightning_rollout.cli.run import summary
 
     trainer, model, data, rollout = assemble(settings, output_dir)
-    trainer.fit(model, datamodule=data, ckpt_path=settings["ckpt_path"])
-    model.save_pretrained(output_dir / "model")
+    checkpoints = getattr(trainer.checkpoint_callback, "dirpath", None)
+    with claimed(output_dir) if trainer.is_global_zero else nullcontext():
+        # Each rank looks for itself. None writes a result before all have met.
+        ckpt_path = checkpoint_to_resume(settings["ckpt_path"], output_dir, checkpoints)
+        if trainer.is_global_zero:
+            on_claim()
+        trainer.fit(model, datamodule=data, ckpt_path=ckpt_path)
+        if trainer.is_global_zero:
+            set_aside(output_dir / "model")  # from before a resume
+        trainer.strategy.barrier()
+        model.save_pretrained(output_dir / "model")
     if trainer.is_global_zero:
         print(summary(trainer, rollout.initial_validation, output_dir))
+
+
+def _save_config(config: DictConfig, job: Any, folder: Path) -> None:
+    """As Hydra would, but only once the folder is this run's."""
+    set_aside(folder)
+    folder.mkdir()
+    parts = {
+        "config": config,
+        "hydra": OmegaConf.create({"hydra": OmegaConf.to_container(job)}),
+        "overrides": job.overrides.task,
+    }
+    for name, part in parts.items():
+        (folder / f"{name}.yaml").write_text(OmegaConf.to_yaml(without_secrets(OmegaConf.to_container(part))))
+
+
+def _resolve(config: DictConfig) -> Any:
+    try:
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue:
+        missing = " and ".join(f"`{key}`" for key in sorted(OmegaConf.missing_keys(config)))
+        raise InputError(f"Set {missing}, or choose an `experiment` that does.") from None
 
 
 def _check(settings: dict[str, Any], output_dir: Path) -> None:
@@ -86,22 +119,26 @@ def _run_apart(job: Any) -> None:
     print(f"\nJob {job.job.num}: {' '.join(own)}", flush=True)
     where = f"paths.output_dir={json.dumps(job.runtime.output_dir, ensure_ascii=False)}"
     process = subprocess.Popen([sys.executable, "-m", "lightning_rollout.train", *folders, *own, where])
-    signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda received, _: process.send_signal(received))
     if status := process.wait():
         sys.exit(status)
 
 
-def _dispatch(command: Callable[[dict[str, Any], Path], None], config: DictConfig) -> None:
+def _dispatch(name: str, config: DictConfig) -> None:
     job = HydraConfig.get()
-    if job.mode == RunMode.MULTIRUN and command is train:
+    if job.mode == RunMode.MULTIRUN and name == "train":
         return _run_apart(job)
-    settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    from lightning_rollout.cli.run import calm_console
-
-    calm_console()
     try:
+        settings = _resolve(config)
+        from lightning_rollout.cli.run import calm_console
+
+        calm_console()
         with naming_full_disk(output_dir := Path(job.runtime.output_dir)):
-            command(settings, output_dir)
+            if name == "check":
+                _check(settings, output_dir)
+            else:
+                train(settings, output_dir, partial(_save_config, config, job, output_dir / ".hydra"))
     except RolloutError as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
@@ -110,10 +147,12 @@ def _dispatch(command: Callable[[dict[str, Any], Path], None], config: DictConfi
 
 def main() -> None:
     name = sys.argv.pop(1) if sys.argv[1:2] == ["check"] else "train"
+    # Hydra, loggers and the list of processes all show the arguments.
+    sys.argv[1:] = [move_secrets(argument, os.environ) for argument in with_demo(sys.argv[1:])]
 
     @hydra.main(config_path=str(Path(__file__).with_name("conf")), config_name=name, version_base="1.3")
     def run(config: DictConfig) -> None:
-        _dispatch(_check if name == "check" else train, config)
+        _dispatch(name, config)
 
     run()
 

@@ -7,13 +7,14 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 import lightning_rollout.train  # noqa: F401 (for its resolver)
+from lightning_rollout.cli.launch import with_demo
 
 CONF = Path(__file__).parents[1] / "conf"
 
 
 def settings_of(*overrides):
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        config = compose("train", list(overrides), return_hydra_config=True)
+        config = compose("train", with_demo(list(overrides)), return_hydra_config=True)
     config.hydra.runtime.output_dir = "."
     HydraConfig.instance().set_config(config)
     try:

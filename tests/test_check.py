@@ -37,6 +37,7 @@ def test_it_shows_the_prompt_the_lengths_and_each_rewards_score(checked):
     assert "train: 3 prompts of 8 to 10, median 9" in output and "val: 1 prompts of 16 to 16" in output
     assert "exact_match, in a worker process: 1 for 'w2', 0 for 'I do not know.'" in output
     assert "format, in a worker process: 0 for 'w2'" in output
+    assert "model.learning_rate: 1e-06" in output and "rollout.max_completion_length: 256" in output
 
 
 @pytest.mark.parametrize(

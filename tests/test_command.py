@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from lightning_rollout.cli.launch import run_name
 from lightning_rollout.train import assemble
 from tests import tiny
 from tests.configs import settings_of
@@ -36,6 +35,8 @@ def tiny_run(model_folder, *overrides, engine="transformers", **options):
         "rollout.max_completion_length=6",
         "trainer.max_steps=2",
     ]
+    if not any(override.startswith("experiment=") for override in overrides):
+        small.append("experiment=last_word")
     status, output = run(f"model.name={model_folder}", f"engine={engine}", *small, *overrides, **options)
     assert status == 0, output
     return output
@@ -69,11 +70,16 @@ def test_gsm8k_with_wandb_offline_logs_a_table_of_completions(model_folder):
     assert len(table["data"]) == 16
 
 
-def test_a_resumed_run_keeps_the_earlier_metrics_and_score(model_folder):
-    tiny_run(model_folder, "callbacks.model_checkpoint.every_n_train_steps=2")
-    output = tiny_run(model_folder, "ckpt_path=out/checkpoints/last.ckpt", "trainer.max_steps=3")
+def test_a_resumed_run_keeps_the_earlier_results_and_no_file_holds_a_key(model_folder):
+    overrides = ["callbacks.model_checkpoint.every_n_train_steps=1", "model.model_init_kwargs={token:key-5f0c9a1e}"]
+    tiny_run(model_folder, *overrides)
+    output = tiny_run(model_folder, *overrides, "ckpt_path=last", "trainer.max_steps=3", "model.learning_rate=1e-3")
     assert (logged("weights/version", "metrics-1.csv"), logged("weights/version")) == ([0, 1], [2])
     assert f"before training: {logged('val/reward', 'metrics-1.csv')[0]:.3f}" in output
+    assert "model.learning_rate was 3e-05 in the checkpoint, and is now 0.001." in output
+    assert {"model", "model-1", ".hydra", ".hydra-1"} <= set(os.listdir("out"))
+    assert "step=3" in os.readlink("out/checkpoints/last.ckpt")
+    assert not any(b"key-5f0c9a1e" in file.read_bytes() for file in Path("out").rglob("*") if file.is_file())
 
 
 def test_a_sweep_on_two_devices_from_the_users_own_config_folder(model_folder):
@@ -101,14 +107,16 @@ def test_two_devices_share_one_output_folder(model_folder):
 def test_an_engine_that_fails_shows_the_end_of_its_log(model_folder):
     Path("broken").mkdir()
     Path("broken/vllm.py").write_text("print('no driver found')\nimport os\nos._exit(9)")
-    status, output = run(f"model.name={model_folder}", env=os.environ | {"PYTHONPATH": "broken"})
+    status, output = run(
+        "experiment=last_word", f"model.name={model_folder}", env=os.environ | {"PYTHONPATH": "broken"}
+    )
     assert status == 1 and "Traceback" not in output
     assert "engine-0.log:\nno driver found" in output and "status 9" in output
 
 
 def test_check_writes_nothing_and_needs_no_weights(model_folder):
     shutil.copytree(model_folder, "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    status, output = run("model.name=model", command=[COMMAND, "check"])
+    status, output = run("experiment=last_word", "model.name=model", command=[COMMAND, "check"])
     assert status == 0 and output.count("valid") == 1, output
     assert os.listdir() == ["model"]
 
@@ -141,12 +149,6 @@ def test_zero_3_from_lightnings_launcher(model_folder):
     assert Path("out/model/model.safetensors").exists()
 
 
-def test_the_tasks_of_a_slurm_step_agree_on_the_runs_name(monkeypatch):
-    for name, value in {"SLURM_JOB_ID": "81", "SLURM_STEP_ID": "2", "SLURM_NTASKS": "16"}.items():
-        monkeypatch.setenv(name, value)
-    assert run_name() == "slurm-81.2"
-
-
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -159,7 +161,7 @@ def test_the_tasks_of_a_slurm_step_agree_on_the_runs_name(monkeypatch):
     ],
 )
 def test_a_mistake_is_a_message_and_no_engine_starts(override, message):
-    status, output = run(override)
+    status, output = run("experiment=last_word", override)
     assert status != 0
     assert message in output
     assert "Traceback" not in output

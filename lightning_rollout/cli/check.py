@@ -22,6 +22,16 @@ from lightning_rollout.training.lazy_model import LazyModelModule
 from lightning_rollout.training.memory_plan import Plan
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}  # a terminal obeys them
+_MAIN_SETTINGS = (
+    "model.learning_rate",
+    "data.prompts_per_step",
+    "rollout.reward_funcs",
+    "rollout.num_generations",
+    "rollout.max_completion_length",
+    "rollout.temperature",
+    "trainer.max_steps",
+    "trainer.precision",
+)
 
 
 def check(trainer: Trainer, model: LightningModule, data: RolloutDataModule, rollout: RolloutCallback) -> None:
@@ -34,6 +44,7 @@ def check(trainer: Trainer, model: LightningModule, data: RolloutDataModule, rol
         rollout.setup(trainer, model, TrainerFn.FITTING)
         generation = rollout.generation
         assert generation is not None
+        _show("Settings", [f"{name}: {rollout.settings[name]}" for name in _MAIN_SETTINGS if name in rollout.settings])
         sets = {f"{stage} {one[0].source}".strip(): one for stage, own in data.prompts.items() for one in own}
         for first in list(sets.values())[:1]:
             _show("The first prompt", _rendered(first[0], generation).split("\n"))
