@@ -3,6 +3,7 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from lightning_rollout import PolicyGradient, token_logprobs
 from lightning_rollout.data.packing import filler, pack
@@ -10,7 +11,7 @@ from lightning_rollout.errors import InputError
 from lightning_rollout.policy import head, prepare
 from lightning_rollout.policy.attention import BLOCK, TokenForest
 from lightning_rollout.policy.logprobs import uses_trees
-from lightning_rollout.records import Sampling
+from lightning_rollout.records import Completion, Images, Sampling
 from tests import tiny
 from tests.tiny import CPU
 
@@ -83,9 +84,67 @@ def test_a_model_with_trees_still_generates_as_before():
     assert torch.equal(policy.generate(ids, **arguments), reference.generate(ids, **arguments))
 
 
-def test_a_head_that_is_not_understood_is_refused():
-    model = tiny.make_model()
-    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 2)
+class OneImage:
+    """In place of a processor: the tokens and the arguments for one blank image."""
+
+    token_id = 60
+
+    def __init__(self, tokens, **arguments):
+        self._prompt, self._arguments = [7, 61, *[self.token_id] * tokens, 62, 8], arguments
+
+    def blank(self):
+        return Completion(self._prompt, [0], [0.0], "length", 0, images=Images((b"",), [], 2))
+
+    def arguments(self, files):
+        return self._arguments
+
+
+def seeing_model(kind):
+    """With weights of the usual size, for which the output hardly depends on positions."""
+    text = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
+    if kind == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        vision |= {"image_size": 8, "patch_size": 2}
+        ids = {"image_token_index": 60, "boi_token_index": 61, "eoi_token_index": 62, "mm_tokens_per_image": 4}
+        image = OneImage(4, pixel_values=torch.ones(1, 3, 8, 8), token_type_ids=60)
+    else:
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+        vision |= {"patch_size": 2, "fullatt_block_indexes": [0], "deepstack_visual_indexes": []}
+        ids = {"image_token_id": 60, "vision_start_token_id": 61, "vision_end_token_id": 62, "video_token_id": 63}
+        grid = torch.tensor([[1, 4, 4]])
+        image = OneImage(4, pixel_values=torch.ones(16, 24), image_grid_thw=grid, mm_token_type_ids=60)
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, **ids)
+    return AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16), image
+
+
+@pytest.mark.parametrize(("kind", "part"), [("qwen2_5_vl", "positions"), ("qwen3_vl", "positions"), ("gemma3", "mask")])
+def test_in_bf16_images_with_positions_or_a_mask_of_their_own_get_padded_rows(kind, part):
+    model, image = seeing_model(kind)
+    assert prepare.enable_trees(model, CPU, image) == f"trees would change its {part}" and not uses_trees(model)
+
+
+@pytest.mark.parametrize(("kind", "part"), [("llama", "positions"), ("gpt2", "embeddings")])
+def test_in_bf16_a_model_that_ignores_the_given_positions_gets_padded_rows(kind, part):
+    model = tiny.make_model(kind, initializer_range=0.02).bfloat16().eval()
+    model.base_model.register_forward_pre_hook(
+        lambda _, arguments, keywords: (arguments, keywords | {"position_ids": None}), with_kwargs=True
+    )
+    assert prepare.enable_trees(model, CPU) == f"trees would change its {part}"
+
+
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+def test_in_bf16_the_probes_admit_what_is_right(kind):
+    model = tiny.make_model(kind).bfloat16().eval()
+    prepare.check_head(model, CPU)
+    assert prepare.enable_trees(model, CPU) is None
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 2), (torch.bfloat16, 1.01)])
+def test_a_head_that_is_not_understood_is_refused(dtype, factor):
+    model = tiny.make_model().to(dtype)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * factor)
     with pytest.raises(InputError, match="changes its logits"):
         prepare.check_head(model, CPU)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import datasets
 import lightning as L
 import pytest
-from peft import LoraConfig
+from peft import KasaConfig, LoraConfig
 
 from lightning_rollout import PolicyModule, RolloutDataModule, TransformersEngine
 from lightning_rollout.chat.codec import Codec
@@ -270,6 +270,9 @@ def test_mistakes_about_the_model_are_named():
         PolicyModule("bare")
     with pytest.raises(InputError, match="use_dora"):
         fit("transformers", make_module(peft_config=LoraConfig(use_dora=True)))
+    for name, value in {"layer_replication": [(0, 2), (1, 2)], "kasa_config": KasaConfig()}.items():
+        with pytest.raises(InputError, match=name):
+            fit("transformers", make_module(peft_config=LoraConfig(**{name: value})))
 
 
 def test_the_datamodule_without_the_callback_says_so():

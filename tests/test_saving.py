@@ -49,6 +49,14 @@ def test_an_export_is_the_model(kind, tied):
     assert torch.equal(loaded(IDS).logits, model(IDS).logits)
 
 
+def test_a_temperature_without_do_sample_is_exported():
+    model = tiny.make_model()
+    model.generation_config.temperature = 0.6
+    make_module(model).save_pretrained("saved")
+    exported = AutoModelForCausalLM.from_pretrained("saved").generation_config
+    assert (exported.temperature, exported.eos_token_id) == (0.6, tiny.EOS)
+
+
 def test_a_head_that_was_untied_by_hand_is_exported():
     model = tiny.make_model()
     model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))

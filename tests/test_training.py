@@ -23,7 +23,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lightning_rollout import PolicyModule, accumulate_gradients, token_logprobs
+from lightning_rollout import PolicyModule, accumulate_gradients, make_algorithm, token_logprobs
 from lightning_rollout.data.packing import Sample
 from lightning_rollout.errors import InputError, LogprobGapError
 from tests import tiny
@@ -145,6 +145,26 @@ def test_wrong_weights_stop_the_run_before_the_update(transformers_engine, monke
     with pytest.raises(LogprobGapError, match="does not hold the trainer's weights"):
         fit(transformers_engine, module, rollout=rollout)
     torch.testing.assert_close(module.model.state_dict(), tiny.make_model().state_dict(), atol=0, rtol=0)
+
+
+def test_rounding_at_a_low_temperature_is_no_gap_and_wrong_weights_are(transformers_engine, monkeypatch):
+    def run():
+        module = make_module(algorithm=make_algorithm("grpo", entropy_coef=0.01))  # which trains on every sample
+        rollout = {"temperature": 0.01, "max_logprob_gap": 0.01}
+        return fit(transformers_engine, module, rollout=rollout, precision="bf16-mixed", max_steps=1)
+
+    load = transformers_engine.load_weights
+    assert run().metrics[0][GAP] > 0.02
+    monkeypatch.setattr(transformers_engine, "load_weights", lambda _, version: load(tiny.make_model(seed=1), version))
+    with pytest.raises(LogprobGapError):
+        run()
+
+
+def test_layers_that_are_not_compiled_are_named(transformers_engine, monkeypatch):
+    monkeypatch.setattr("lightning_rollout.policy.prepare.enable_trees", lambda *_: "asked")
+    monkeypatch.setattr("lightning_rollout.policy.fusion.fuse_head", lambda *_: None)  # which takes long to compile
+    with pytest.warns(UserWarning, match="compiles only the head"):
+        fit(transformers_engine, make_module(compile_layers=True), max_steps=1)
 
 
 def test_a_non_finite_engine_logprob_is_counted(transformers_engine, monkeypatch):

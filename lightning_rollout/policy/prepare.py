@@ -1,7 +1,8 @@
 """Readies a Hugging Face model for training, and tests on the model itself whether it can take token trees."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch._dynamo.exc import TorchDynamoException
 from lightning_rollout.chat.images import Vision
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.errors import InputError
-from lightning_rollout.policy import routing
+from lightning_rollout.policy import layer_inputs, routing
 from lightning_rollout.policy.attention import TREE_ATTENTION, use_attention
 from lightning_rollout.policy.fusion import fuse_head
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
@@ -26,6 +27,14 @@ from lightning_rollout.records import Completion, MicroBatch, Sampling
 from lightning_rollout.weights.export import unwrap
 
 _RANDOM_IN_TRAINING = ("dropout", "layerdrop", "jitter_noise")
+# The settings of a LoraConfig under which an adapter is still a sum with the base. PEFT adds others with each release.
+_PLAIN_LORA = """
+    task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode runtime_config
+    r lora_alpha lora_dropout rank_pattern alpha_pattern use_rslora bias fan_in_fan_out ensure_weight_tying
+    target_modules exclude_modules layers_to_transform layers_pattern
+    init_lora_weights loftq_config eva_config corda_config lora_ga_config
+""".split()
+_EXACT = 1e-5
 
 
 def train_without_noise(model: nn.Module) -> None:
@@ -80,10 +89,11 @@ def check_exportable(model: nn.Module) -> None:
     if getattr(base.config, "quantization_config", None):
         raise InputError("A quantised model cannot be trained. Use its unquantised checkpoint.")
     for config in getattr(model, "peft_config", {}).values():
-        variants = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "target_parameters")
-        unsupported = [name for name in (*variants, "alora_invocation_tokens") if getattr(config, name, None)]
-        if config.peft_type != "LORA" or unsupported:
-            raise InputError(f"Only plain LoRA can be trained, not {unsupported or config.peft_type}.")
+        if config.peft_type != "LORA":
+            raise InputError(f"Only plain LoRA can be trained, not {config.peft_type}.")
+        settings = {one.name: getattr(config, one.name) for one in fields(config) if one.name not in _PLAIN_LORA}
+        if variants := [name for name, value in settings.items() if value and value != getattr(type(config)(), name)]:
+            raise InputError(f"Only plain LoRA can be trained, not {variants}.")
     if any(hasattr(layer, "get_base_layer") for layer in (base.get_input_embeddings(), base.get_output_embeddings())):
         raise InputError("LoRA on the embedding or the output head is not supported.")
 
@@ -105,16 +115,35 @@ def check_head(model: nn.Module, device: torch.device) -> None:
     arguments, transform = {"input_ids": probe(model, device).input_ids[None]}, LogitTransform.of(unwrap(model).config)
     with torch.compiler.set_stance("force_eager"):  # a graph traced without hooks on the head would be used again
         logits = model(**arguments, use_cache=False).logits[0]
+        is_understood = _transforms_logits_as(transform, model, arguments)
     expected = logits.float().log_softmax(dim=-1).max(dim=-1)
     actual = in_place_of_head(
         model,
         Inputs(arguments, torch.arange(len(logits), device=device)),
         lambda head, hidden: head_logprobs(hidden, head, expected.indices, transform, Sampling(1))[0],
     )
-    if not _agree(actual, expected.values, logits.dtype):
+    if not (is_understood and _agree(actual, expected.values, _rounding(expected.values, logits.dtype))):
         raise InputError(
             f"{type(unwrap(model)).__name__} changes its logits after the output head in a way that is not supported."
         )
+
+
+def _transforms_logits_as(transform: LogitTransform, model: nn.Module, arguments: dict[str, Any]) -> bool:
+    """The head's output is replaced by fp32 values, so the comparison is as strict in any precision."""
+    given: list[Tensor] = []
+
+    def give(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        given.append(torch.linspace(-40, 40, output.shape[-1], device=output.device).repeat(*output.shape[:-1], 1))
+        return given[0].clone()
+
+    with unwrap(model).get_output_embeddings().register_forward_hook(give, prepend=True):
+        logits = model(**arguments, use_cache=False).logits
+    expected = given[0] * transform.scale
+    if transform.softcap:
+        expected = (expected / transform.softcap).tanh() * transform.softcap
+    if logits.shape != expected.shape:
+        return False
+    return _agree(logits.float().log_softmax(dim=-1), expected.log_softmax(dim=-1), _EXACT * expected.norm())
 
 
 @torch.no_grad()
@@ -144,27 +173,39 @@ def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None =
     if others := layer_types - {"full_attention", "sliding_attention"}:
         return f"it has {sorted(others)} layers"
     microbatch = probe(model, device, vision)
-    as_trees = tree_inputs(microbatch)
-    forest = as_trees.arguments["token_forest"]
     use_attention(base, "eager")  # the reference: SDPA leaves out soft caps
-    expected = in_place_of_head(model, padded_inputs(microbatch), lambda _, hidden: hidden)
+    with layer_inputs.recording(model) as as_rows:
+        expected = in_place_of_head(model, padded_inputs(microbatch), lambda _, hidden: hidden)
     try:
         use_attention(base, TREE_ATTENTION)
-        states = in_place_of_head(model, as_trees, lambda _, hidden: hidden)
+        reason = _why_trees_differ(model, microbatch, as_rows, expected)
     except Exception as error:  # whatever the model cannot take, padded rows remain right
         reason = f"{type(error).__name__}: {error}"
-    else:
-        slides = getattr(config, "sliding_window", None) and (not layer_types or "sliding_attention" in layer_types)
-        if len(forest.windows_used) != config.num_hidden_layers:
-            reason = "not every layer uses Transformers' attention interface"
-        elif slides and not any(forest.windows_used):
-            reason = "its sliding window is applied only through a mask"
-        elif not _agree(states, expected, expected.dtype):
-            reason = "its output changed when prefixes were shared"
-        else:
-            return None
-    use_attention(base, original)
+    if reason:
+        use_attention(base, original)
     return reason
+
+
+def _why_trees_differ(
+    model: nn.Module, microbatch: MicroBatch, as_rows: list[layer_inputs.LayerInputs], expected: Tensor
+) -> str | None:
+    """In half precision, rounding would hide wrong positions or masks in the output. So those are compared directly."""
+    config, inputs = unwrap(model).config.get_text_config(), tree_inputs(microbatch)
+    forest = inputs.arguments["token_forest"] = layer_inputs.ForestWithoutAttention()
+    with layer_inputs.recording(model) as as_trees:
+        in_place_of_head(model, inputs, lambda _, hidden: hidden)
+    if not len(forest.windows_used) == len(as_rows) == config.num_hidden_layers:
+        return "not every layer uses Transformers' attention interface"
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if getattr(config, "sliding_window", None) and "sliding_attention" in layer_types and not any(forest.windows_used):
+        return "its sliding window is applied only through a mask"
+    for one in layer_inputs.comparisons(microbatch, as_rows, as_trees, forest.windows_used):
+        if not _agree(one.actual, one.expected, one.tolerance, torch.inf):
+            return f"trees would change its {one.what}"
+    states = in_place_of_head(model, tree_inputs(microbatch), lambda _, hidden: hidden)
+    if not _agree(states, expected, _rounding(expected, expected.dtype)):
+        return "its output changed when prefixes were shared"
+    return None
 
 
 def probe(model: nn.Module, device: torch.device, vision: Vision | None = None) -> MicroBatch:
@@ -183,6 +224,11 @@ def probe(model: nn.Module, device: torch.device, vision: Vision | None = None) 
     return microbatch.to(device)
 
 
-def _agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+def _rounding(expected: Tensor, dtype: torch.dtype) -> Tensor:
+    """How far a whole pass in that type may be from another."""
     exact = dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
-    return bool((actual - expected).float().norm() <= (1e-3 if exact else 0.1) * expected.float().norm() + 1e-4)
+    return (1e-3 if exact else 0.1) * expected.float().norm() + 1e-4
+
+
+def _agree(actual: Tensor, expected: Tensor, tolerance: Tensor | float, order: float = 2) -> bool:
+    return bool(torch.linalg.vector_norm((actual - expected).float(), order) <= tolerance)

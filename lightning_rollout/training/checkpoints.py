@@ -72,25 +72,31 @@ def save_atomically(strategy: Strategy) -> None:
         strategy.save_checkpoint = partial(_save, strategy)  # type: ignore[method-assign]
 
 
-def _save(strategy: Strategy, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+def _save(strategy: Any, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
     save = partial(type(strategy).save_checkpoint, strategy, checkpoint, storage_options=storage_options)
     if "://" in os.fspath(filepath):
         return save(filepath)
     target = Path(strategy.broadcast(os.path.abspath(filepath)))
-    if target.is_dir() and not any((target / mark).exists() for mark in ("meta.pt", "latest")):
+    if target.is_dir() and not any((target / mark).exists() for mark in ("meta.pt", "latest", "checkpoint")):
         raise IsADirectoryError(f"{target} is a folder that holds no checkpoint, so it is not replaced by one.")
     scratch = target.with_name(f".{target.name}.saving")
     with naming_full_disk(target):
-        if strategy.is_global_zero:
+        if strategy.local_rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)  # left by a crash
-            scratch.mkdir(parents=True)
+        strategy.barrier()
+        if strategy.local_rank == 0:
+            scratch.mkdir(parents=True, exist_ok=True)
         strategy.barrier()
         try:
             save(scratch / target.name)
         except BaseException:
             shutil.rmtree(scratch, ignore_errors=True)
             raise
-        strategy.barrier()
-        if strategy.is_global_zero:
-            replace_atomically(scratch / target.name, target)
-            shutil.rmtree(scratch)
+        # In turn, since machines may or may not share the disk. A listing is fresh on NFS, where a look-up is not.
+        for node in range(getattr(strategy, "num_nodes", 1)):
+            strategy.barrier()
+            is_its_turn = strategy.local_rank == 0 and getattr(strategy, "node_rank", 0) == node
+            if is_its_turn and scratch.name in os.listdir(target.parent):
+                if (scratch / target.name).exists():
+                    replace_atomically(scratch / target.name, target)
+                shutil.rmtree(scratch)

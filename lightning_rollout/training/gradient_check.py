@@ -20,7 +20,10 @@ class GradientCheck:
 
     def skips(self, trainer: Trainer, optimizer: Any) -> bool:
         """Drops such a gradient on all ranks, so that the optimizer leaves the weights and its state alone."""
-        if str(trainer.precision) == "16-mixed":  # where the loss scaler looks for overflow on purpose
+        # A loss scaler looks for overflow on purpose, and skips the update itself.
+        if uses_deepspeed(trainer) and str(trainer.precision).startswith("16"):
+            return any(world(trainer).gather(_overflows(trainer, optimizer)))
+        if str(trainer.precision) == "16-mixed":
             return False
         if not any(world(trainer).gather(_overflows(trainer, optimizer))):
             self._in_a_row = 0

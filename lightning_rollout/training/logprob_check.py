@@ -1,6 +1,6 @@
 """Compares the engine's logprobs with those that the training pass computed anyway."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from lightning.pytorch import Trainer
@@ -11,7 +11,7 @@ from lightning_rollout.records import NO_ENGINE, MicroBatch
 from lightning_rollout.training.strategies import world
 
 
-def check_logprobs(trainer: Trainer, microbatches: Iterable[MicroBatch], limit: float | None) -> dict[str, float]:
+def check_logprobs(trainer: Trainer, microbatches: Sequence[MicroBatch], limit: float | None) -> dict[str, float]:
     """Returns the metrics, or raises on every rank if any one engine is further off than `limit`."""
     by_engine: dict[int, list[dict[str, float]]] = {}
     for rank in world(trainer).gather(_totals_by_engine(microbatches)):
@@ -19,15 +19,19 @@ def check_logprobs(trainer: Trainer, microbatches: Iterable[MicroBatch], limit: 
             by_engine.setdefault(engine, []).append(totals)
     if not by_engine:
         return {}
+    # A low temperature magnifies any difference in the logits, rounding too.
+    temperature = min([1.0, *(one.sampling.temperature for one in microbatches)])
     engines = [_combined(parts) for parts in by_engine.values()]
     for totals in engines:
         # A mean over few tokens is noisy, so the limit is wider there: twice as wide for 16 tokens.
-        if limit is not None and not totals["fresh_gap"] <= limit * (totals["fresh"] + 4 * totals["fresh"] ** 0.5):
+        allowance = (totals["fresh"] + 4 * totals["fresh"] ** 0.5) / temperature
+        if limit is not None and not totals["fresh_gap"] <= limit * allowance:
             raise LogprobGapError(
                 f"After {trainer.global_step} steps, the engine's logprobs are a mean of "
                 f"{totals['fresh_gap'] / totals['fresh']:.3f} from the trainer's over {totals['fresh']:.0f} tokens. "
-                f"Rounding explains about 0.05, and `max_logprob_gap` is {limit}. The engine does not hold the "
-                "trainer's weights, or runs the model differently. The optimizer has not stepped on this batch."
+                f"Rounding explains about {0.05 / temperature:.2g}, and `max_logprob_gap` allows "
+                f"{limit / temperature:.2g}. The engine does not hold the trainer's weights, or runs the model "
+                "differently. The optimizer has not stepped on this batch."
             )
         if limit is not None and not totals["compared"]:
             raise LogprobGapError(

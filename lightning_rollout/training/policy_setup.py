@@ -18,6 +18,7 @@ from lightning_rollout.policy.fusion import fuse
 from lightning_rollout.policy.gradient_flow import check_gradient_flow
 from lightning_rollout.policy.hub_kernels import remove_hub_kernels
 from lightning_rollout.policy.loading import ModelSource, load_tokenizer
+from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.services import ReferenceService
 from lightning_rollout.training.frozen import Reference
@@ -109,7 +110,7 @@ class Policy:
             self._check_gradient_flow()
         if getattr(self._module, "compile_layers", False):
             for model in self.models:
-                fuse(model)
+                self._compile(model)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         # DeepSpeed keeps fp32 weights in its optimizer.
         if any(parameter.dtype.itemsize < 4 for parameter in trained) and not uses_deepspeed(trainer):
@@ -120,6 +121,13 @@ class Policy:
             )
         if device.type == "cpu":
             cache_host_allocations()
+
+    def _compile(self, model: Any) -> None:
+        fuse(model)
+        if not uses_trees(model):
+            warnings.warn("`compile_layers` compiles only the head of a model on padded rows.", stacklevel=1)
+        elif self._replay_routing and model is self.model:
+            warnings.warn("With `replay_routing`, `compile_layers` leaves out the layers with experts.", stacklevel=1)
 
     def _check_gradient_flow(self) -> None:
         modes = {module: module.training for module in self._module.modules()}  # a validation may be under way

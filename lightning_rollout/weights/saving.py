@@ -1,6 +1,5 @@
 """Writes a model, split or not, as a folder that Transformers and vLLM load."""
 
-import copy
 import os
 import re
 import tempfile
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from lightning_rollout.errors import InputError
 from lightning_rollout.weights.architecture import architecture
@@ -51,6 +52,8 @@ def save_model(model: nn.Module, folder: Path, device: torch.device, writes: boo
         if writes:
             with _replacing(folder) as scratch:
                 _skeleton(model, dtype).save_pretrained(scratch, state_dict=state)
+                # As it was read. `save_pretrained` would refuse a `temperature` without `do_sample`, which vLLM uses.
+                unwrap(model).generation_config.to_json_file(scratch / GENERATION_CONFIG_NAME)
 
 
 @contextmanager
@@ -102,5 +105,5 @@ def _skeleton(model: nn.Module, dtype: torch.dtype) -> Any:
     model_class, config = architecture(model, dtype)
     with torch.device("meta"):
         skeleton = model_class._from_config(config, dtype=dtype)
-    skeleton.generation_config = copy.deepcopy(unwrap(model).generation_config)
+    skeleton.generation_config = GenerationConfig()
     return skeleton

@@ -1,0 +1,95 @@
+"""What a model's layers are given beside earlier layers' output. Unlike an output, that is free of rounding."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rollout.policy.layers import decoder_layers
+from lightning_rollout.policy.logprobs import padded_inputs
+from lightning_rollout.records import MicroBatch
+from lightning_rollout.weights.export import unwrap
+
+# A rotary table's last bit depends on its size. One step in position changes it by far more.
+_ROTARY_ROUNDING = 0.01
+
+
+class Comparison(NamedTuple):
+    what: str
+    actual: Tensor
+    expected: Tensor
+    tolerance: float = 0.0
+
+
+@dataclass
+class LayerInputs:
+    hidden: Tensor
+    positions: list[Tensor]
+    masks: list[Tensor]
+
+
+@dataclass
+class ForestWithoutAttention:
+    """For a pass of which only the layers' inputs matter."""
+
+    windows_used: list[int | None] = field(default_factory=list)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, _: Any) -> Tensor:
+        self.windows_used.append(window)
+        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+
+@contextmanager
+def recording(model: nn.Module) -> Iterator[list[LayerInputs]]:
+    """Of the text model's layers, in the order of their calls."""
+    calls: list[LayerInputs] = []
+
+    def note(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        given = [*arguments, *keywords.values()]
+        tables = [one for value in given if isinstance(value, tuple) for one in value]
+        tables += [keywords.get("position_embeddings")]
+        positions = [one for one in tables if torch.is_tensor(one)] or [keywords.get("position_ids")]
+        masks = [one for one in given[1:] if torch.is_tensor(one) and one.ndim == 4]
+        hidden = arguments[0] if arguments else keywords["hidden_states"]
+        calls.append(LayerInputs(hidden.clone(), [one for one in positions if one is not None], masks))
+
+    # A graph that was traced with the hooks would be used again.
+    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
+        for layer in decoder_layers(unwrap(model).get_decoder()).values():
+            hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+        yield calls
+
+
+def comparisons(
+    microbatch: MicroBatch, as_rows: list[LayerInputs], as_trees: list[LayerInputs], windows: list[int | None]
+) -> Iterator[Comparison]:
+    """Between what the model gives its layers for padded rows under eager attention, and what trees give them."""
+    places = torch.arange(len(microbatch.input_ids), device=microbatch.input_ids.device)
+    arguments = padded_inputs(replace(microbatch, input_ids=places, vision={})).arguments
+    rows, is_real = arguments["input_ids"], arguments["attention_mask"].bool()[..., None]
+
+    def by_token(what: str, in_trees: Tensor, in_rows: Tensor, tolerance: float = 0.0) -> Comparison:
+        actual = _per_token(in_trees, 1, len(places))[0][rows]
+        return Comparison(what, actual * is_real, _per_token(in_rows, *rows.shape) * is_real, tolerance)
+
+    yield by_token("embeddings", as_trees[0].hidden, as_rows[0].hidden)
+    depths = places[: rows.shape[1]]
+    distances = depths[:, None] - depths
+    for padded, tree, window in zip(as_rows, as_trees, windows, strict=True):
+        for in_rows, in_trees in zip(padded.positions, tree.positions, strict=True):
+            yield by_token("positions", in_trees, in_rows, _ROTARY_ROUNDING)
+        causal = (distances >= 0) & (distances < (window or len(depths)))
+        mask = padded.masks[0][:, 0, :, : len(depths)]
+        visible = mask if mask.dtype == torch.bool else mask == 0
+        yield Comparison("mask", (causal & is_real).float(), (visible & is_real).float())
+
+
+def _per_token(values: Tensor, rows: int, length: int) -> Tensor:
+    """As [rows, length, features], from any layout that has the rows just before the tokens, or leaves them out."""
+    values = torch.view_as_real(values) if values.is_complex() else values
+    values = values[None] if values.shape[0] == length and values.shape[1:2] != (length,) else values
+    tokens = values.shape.index(length, 1)
+    return values.movedim((tokens - 1, tokens), (0, 1)).float().unsqueeze(-1).flatten(2).expand(rows, -1, -1)
