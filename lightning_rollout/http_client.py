@@ -9,6 +9,7 @@ from lightning_rollout.errors import EngineError, EngineLostError, InputError, P
 
 _PASSING = (408, 409, 429, 500, 502, 503, 504)
 _LONGEST_WAIT = 60.0
+CONTROL_SECONDS = 120.0  # for a call that generates nothing
 
 
 class HttpClient:
@@ -26,7 +27,10 @@ class HttpClient:
         self._session: Any = None
 
     async def call(self, path: str, body: Any = None, seconds: float | None = None) -> Any:
-        """A GET, or with a `body` a POST. A path without a leading slash is relative to the OpenAI routes."""
+        """A GET, or with a `body` a POST. A path without a leading slash is relative to the OpenAI routes.
+
+        Without `seconds`, the caller must end the wait.
+        """
         import aiohttp
 
         if self._session is None:

@@ -19,14 +19,15 @@ from tests.configs import settings_of
 def checked(model_folder, capsys, monkeypatch):
     def run(*overrides):
         parts = assemble(
-            settings_of(f"model.name={model_folder}", "data.train=rows.json", "data.val=1", *overrides), Path()
+            settings_of(f"model.name={model_folder}", "data.train=rows.json", "data.val=val.json", *overrides), Path()
         )
         check(*parts)
         assert all(parameter.is_meta for parameter in parts[1].parameters())
         return capsys.readouterr().out, parts
 
     rows = [{"prompt": " ".join(["w1"] * length), "answer": "w2"} for length in (1, 2, 3, 9)]
-    Path("rows.json").write_text(json.dumps(rows))
+    Path("rows.json").write_text(json.dumps(rows[:3]))
+    Path("val.json").write_text(json.dumps(rows[3:]))
     monkeypatch.setattr(EngineProcess, "__init__", lambda *_: pytest.fail("an engine started"))
     return run
 
@@ -57,7 +58,8 @@ def test_what_would_fail_in_the_run_fails_here(checked, overrides, error, messag
 
 def test_the_plan_follows_the_algorithm_the_adapter_and_the_sharding(checked):
     def plan(*overrides):
-        output, (trainer, _, data, rollout) = checked("data.chat=false", "trainer.precision=32-true", *overrides)
+        small = ["experiment=last_word", "data.chat=false", "trainer.precision=32-true"]
+        output, (trainer, _, data, rollout) = checked(*small, *overrides)
         assert re.search(r"peak without the KV cache is [\d.]+ GiB", output)
         return trainer_plan(trainer, data, rollout.generation), engine_plan(trainer, rollout.generation)
 

@@ -1,24 +1,30 @@
 import asyncio
 import json
+import resource
 import socket
+import sqlite3
 import stat
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import agents as openai_agents
 import httpx
 import lightning as L
 import openai
+import psutil
 import pytest
 
-from lightning_rollout import Agent, Endpoint
+from lightning_rollout import Agent, Endpoint, TransformersEngine
 from lightning_rollout.data.packing import chains
-from lightning_rollout.errors import InputError
+from lightning_rollout.errors import EngineError, InputError
 from lightning_rollout.workflows.calling import describe
 from tests import agents, chats, tiny
-from tests.runs import fit
-from tests.serving import QUESTION, Outside, serve, wait_for
+from tests.runs import fit, make_module
+from tests.serving import KEY, QUESTION, Outside, serve, wait_for
 from tests.test_reward_arguments import CALL, END, THINKS
 from tests.test_workflows import assert_is_the_plain_gradient, contents, play
 
@@ -234,6 +240,7 @@ def test_bad_requests_get_openais_errors_and_change_nothing(transformers_engine)
                 (413, "10000 bytes", refusal(content=" " * 10_001)),
                 (413, "10000 bytes", refusal(content=iter([b" " * 6000] * 2))),
                 (400, "reward", refusal("/feedback", content=json.dumps(feedback | {"reward": float("nan")}))),
+                (400, "reward", refusal("/feedback", feedback | {"reward": -1e200})),
                 (404, "['nothing']", refusal("/feedback", feedback | {"msg_ids": [call, "nothing"]})),
                 (409, call, refusal("/feedback", feedback | {"msg_ids": [call, call]})),
                 (404, "['task']", refusal("/commit", {"task_ids": ["task"]})),
@@ -267,3 +274,95 @@ def test_a_port_in_use_is_refused_before_an_engine_starts():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="cannot listen"):
         fit("transformers", data={"train": Endpoint(port=taken.getsockname()[1])})
     assert not list(Path().glob("engine-*.log"))
+
+
+def test_a_new_run_trains_on_a_released_versions_store_whatever_it_holds(transformers_engine):
+    """Another model sampled its three groups, at a step 0 of its own."""
+    with closing(sqlite3.connect("experiences.sqlite")) as database:
+        database.executescript((Path(__file__).parent / "formats/store-1-served.sql").read_text())
+        database.executescript("UPDATE rollout_episodes SET reward = -1e200 WHERE id IN (3, 5, 6)")
+    data = {"train": Endpoint(port=0, api_key=KEY), "prompts_per_step": 1}
+    with pytest.warns(UserWarning, match="not trained on, since its reward is beyond"):
+        run = fit(transformers_engine, make_module(), data, {"reward_funcs": None}, max_steps=3)
+    assert [episode.reward for episode in run.episodes] == [0, 1, None, 1, None, None]
+    assert run.metrics[0]["weights/staleness"] == 1 and run.gradients[0].any()
+
+
+def test_a_request_that_the_engine_cannot_serve_fails_alone_unless_all_do(transformers_engine, monkeypatch):
+    async def failing(request, watch):
+        if len(request.prompt_ids) > 10 or is_broken.is_set():
+            raise EngineError("no luck")
+        return await generate(request, watch)
+
+    def agent(outside):
+        with pytest.raises(openai.InternalServerError, match="no luck"):
+            outside.chat(QUESTION * 5)
+        outside.reward_group("task")
+        outside.commit()
+
+    def breaking_agent(outside):
+        outside.chat()
+        is_broken.set()
+        with pytest.raises(openai.InternalServerError):
+            outside.chat()
+
+    generate, is_broken = transformers_engine.generate, threading.Event()
+    monkeypatch.setattr(transformers_engine, "generate", failing)
+    assert len(serve(transformers_engine, agent).episodes) == 2
+    with pytest.raises(EngineError, match="no luck"):
+        serve(transformers_engine, breaking_agent, endpoint={"store": "sqlite:///other.db"})
+
+
+def test_its_engine_is_restarted_while_it_serves_and_a_request_that_kills_it_fails_alone(monkeypatch):
+    async def killing(request, watch):
+        if len(request.prompt_ids) > 10:
+            psutil.Process(engine.process.pid).children()[0].kill()
+        return await generate(request, watch)
+
+    def agent(outside):
+        outside.reward_group("before")
+        with pytest.raises(openai.InternalServerError, match="died 2 times"):
+            outside.chat(QUESTION * 5)
+        outside.reward_group("after")
+        outside.commit()
+
+    engine = TransformersEngine(max_restarts=2)
+    generate = engine.generate
+    monkeypatch.setattr(engine, "generate", killing)
+    with pytest.warns(UserWarning, match="started again"):
+        run = serve(engine, agent, steps=2)
+    assert [batch.groups[0].prompt.content for _, batch in run.batches] == ["before", "after"]
+
+
+CROWD = """
+import resource, socket, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+clients = [socket.create_connection(("127.0.0.1", int(sys.argv[1]))) for _ in range(1100)]
+for client in clients:
+    client.sendall(b"GET /health HTTP/1.1\\r\\nHost: here\\r\\n\\r\\n")
+print(sum(client.recv(1024).startswith(b"HTTP/1.1 200") for client in clients), flush=True)
+sys.stdin.read()
+"""
+
+
+def test_more_clients_than_the_process_has_files_wait_their_turn(transformers_engine):
+    class Saves(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.save_checkpoint("crowded.ckpt")
+            saved.set()
+
+    def agent(outside):
+        command = [sys.executable, "-c", CROWD, str(outside.http.base_url.port)]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as crowd:
+            answered = int(crowd.stdout.readline())
+            outside.reward_group("task")
+            outside.commit()
+            assert saved.wait(120)
+        return answered
+
+    saved, limits = threading.Event(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        assert serve(transformers_engine, agent, callbacks=[Saves()]).result == 1100
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

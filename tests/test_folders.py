@@ -136,7 +136,7 @@ def test_two_tasks_are_requeued_while_one_collects_and_the_command_goes_on(scont
     Path("signals.py").write_text(
         "import os, signal\n"
         "def reward(completion_ids, trainer_state):\n"
-        "    if trainer_state.global_step == 1 and os.environ['SLURM_PROCID'] == '1' and not os.path.exists('requeued'):\n"
+        "    if (trainer_state.global_step, os.environ['SLURM_PROCID'], os.path.exists('requeued')) == (1, '1', 0):\n"
         "        os.killpg(0, signal.SIGUSR1)\n"
         "    return [ids[0] for ids in completion_ids]\n"
     )

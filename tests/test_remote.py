@@ -4,7 +4,9 @@ import os
 import time
 from pathlib import Path
 
+import psutil
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_rollout import RemoteEngine, RemoteReference, make_algorithm, retries
 from lightning_rollout.errors import EngineError, InputError
@@ -63,16 +65,36 @@ def test_reward_rises_and_the_server_follows_the_trainer(url, staleness):
 def test_a_server_that_goes_away_mid_step_gets_the_weights_again_when_it_returns(url, monkeypatch):
     async def call(client, path, *args, **kwargs):
         paths.append(path)
-        if paths.count("completions") == 20 and not outage:
+        samples.extend(body for body in args[:1] if "return_token_ids" in body)
+        if len(samples) == 20 and not outage:
             outage.append(time.monotonic())
         away = outage and time.monotonic() < outage[0] + 2
         return await original(nobody if away else client, path, *args, **kwargs)
 
     original, nobody, paths, outage = HttpClient.call, HttpClient(f"http://127.0.0.1:{free_port()}", None), [], []
+    samples = []
     monkeypatch.setattr(HttpClient, "call", call)
     with pytest.warns(UserWarning, match="Engine 0 failed.*cannot be reached"):
         run = fit(RemoteEngine(url, "shared"), data={"shuffle": False})
     assert run.rows == [[0, 1, 2, 3], [4, 5, 6, 7]] and paths.count("/collective_rpc") == 3
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_server_whose_core_has_stopped_is_found(url, is_busy, monkeypatch):
+    async def call(client, path, *args, **kwargs):
+        if is_busy and path == "completions" and "return_token_ids" in args[0]:
+            core.suspend()
+        return await original(client, path, *args, **kwargs)
+
+    (server,) = [one for one in psutil.Process().children() if f"--port={url.rpartition(':')[2]}" in one.cmdline()]
+    (core,), original = [one for one in server.children() if "EngineCore" in one.name()], HttpClient.call
+    monkeypatch.setattr(HttpClient, "call", call)
+    stop = LambdaCallback(on_train_batch_end=lambda *_: core.suspend())
+    try:
+        with pytest.warns(UserWarning), pytest.raises(EngineError, match="did not answer for 5 s"):
+            fit(RemoteEngine(url, "shared", health_timeout=5, max_restarts=0), callbacks=[stop])
+    finally:
+        core.resume()
 
 
 def test_the_endpoint_serves_from_a_remote_engine(url):

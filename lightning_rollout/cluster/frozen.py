@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from lightning_rollout.cluster.connection import Cluster
 from lightning_rollout.data.packing import Sample, pack
-from lightning_rollout.errors import EngineError, InputError
+from lightning_rollout.errors import EngineError, InputError, require_positive
 from lightning_rollout.policy import prepare
 from lightning_rollout.policy.loading import ModelSource, check_vocabulary
 from lightning_rollout.policy.logprobs import token_logprobs, uses_trees
@@ -35,8 +35,9 @@ class _Holder:
 
 
 class _OnRay(Service):
-    def __init__(self, make: Callable[[torch.device], Any], address: str | None, gpus: float) -> None:
-        self._make, self._address, self._gpus = make, address, gpus
+    def __init__(self, make: Callable[[torch.device], Any], address: str | None, gpus: float, timeout: float) -> None:
+        require_positive("timeout", timeout)
+        self._make, self._address, self._gpus, self._timeout = make, address, gpus, timeout
         self._cluster: Cluster | None = None
         self._actor: Any = None
 
@@ -48,7 +49,12 @@ class _OnRay(Service):
         actor = cluster.ray.remote(num_cpus=0, num_gpus=gpus, max_restarts=3, max_task_retries=3)(_Holder)
         self._actor = actor.remote(self._make, "cuda" if gpus else "cpu")
         try:
-            cluster.ray.get(self._actor.ready.remote())
+            cluster.ray.get(self._actor.ready.remote(), timeout=self._timeout)
+        except cluster.ray.exceptions.GetTimeoutError:
+            raise EngineError(
+                f"A frozen model had not started on Ray after its `timeout`, {self._timeout} s. "
+                f"It needs {gpus:g} GPUs, and Ray has {cluster.ray.available_resources().get('GPU', 0):g} free."
+            ) from None
         except cluster.ray.exceptions.RayError as error:
             raise EngineError(f"A frozen model could not start on Ray: {error}") from None
 
@@ -68,11 +74,16 @@ class RayRewardModel(_OnRay):
     max_calls = 2  # the actor takes one at a time, and waiting for it must not count towards `reward_timeout`
 
     def __init__(
-        self, name: str | os.PathLike[str], address: str | None = None, gpus: float = 1, **options: Any
+        self,
+        name: str | os.PathLike[str],
+        address: str | None = None,
+        gpus: float = 1,
+        timeout: float = 1800.0,
+        **options: Any,
     ) -> None:
         model = RewardModel(_anywhere(name), **options)
         self.__name__ = model.__name__
-        super().__init__(partial(_placed, model), address, gpus)
+        super().__init__(partial(_placed, model), address, gpus, timeout)
 
     async def __call__(self, prompts: list[Any], completions: list[Any], tools: list[Any] | None = None) -> list[float]:
         return list(await self._actor.call.remote(prompts, completions, tools))
@@ -81,10 +92,17 @@ class RayRewardModel(_OnRay):
 class RayReference(_OnRay, ReferenceService):
     """An algorithm's `reference` or `teacher`, by hub name or folder, on `gpus` of a Ray cluster."""
 
-    def __init__(self, name: str | os.PathLike[str], address: str | None = None, gpus: float = 1) -> None:
+    def __init__(
+        self, name: str | os.PathLike[str], address: str | None = None, gpus: float = 1, timeout: float = 1800.0
+    ) -> None:
         self._name = _anywhere(name)
-        super().__init__(partial(_Scorer, self._name), address, gpus)
+        super().__init__(partial(_Scorer, self._name), address, gpus, timeout)
         self._batch: tuple[list[Completion], asyncio.Future[Any]] | None = None
+
+    @override
+    def start(self, site: Site) -> None:
+        self._slots = asyncio.Semaphore(2)  # the actor takes one call at a time, and waiting for it must not count
+        super().start(site)
 
     @override
     def check(self, sampling: Sampling, tokenizer: Any) -> None:
@@ -105,7 +123,11 @@ class RayReference(_OnRay, ReferenceService):
     async def _send(self, sampling: Sampling) -> Any:
         assert self._batch is not None
         (turns, _), self._batch = self._batch, None
-        return await self._actor.call.remote(turns, sampling)
+        try:
+            async with self._slots, asyncio.timeout(self._timeout):
+                return await self._actor.call.remote(turns, sampling)
+        except TimeoutError:
+            raise EngineError(f"The reference on Ray was silent for its `timeout`, {self._timeout} s.") from None
 
 
 class _Scorer:

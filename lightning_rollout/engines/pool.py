@@ -20,6 +20,7 @@ _CROWD = 64  # an engine this far ahead of another is not worth its cached prefi
 _INTERRUPT_AGAIN = 0.1  # a request may still have been on its way
 _REMEMBERED_ROUTES = 1 << 16
 _TIMED_REQUESTS = 4096
+_LOSSES_TO_BLAME = 2
 
 
 class Generates(Protocol):
@@ -85,6 +86,8 @@ class Pool:
 
     def __init__(self) -> None:
         self.members: dict[int, Member] = {}
+        # Then a request that keeps killing engines fails, and an engine that has served any may always be restarted.
+        self.serves_outside = False
         self._slots = {False: Slots(), True: Slots()}  # by whether they are for evaluation
         self._routes: OrderedDict[Hashable, int] = OrderedDict()
         self._changed = asyncio.Event()
@@ -95,16 +98,26 @@ class Pool:
     ) -> Completion:
         """Requests with the same `route` stay on one engine, which has their prefix cached."""
         whole: Completion | None = None
-        shown, ended = 0, False
+        shown, ended, losses = 0, False, 0
 
         def show(tokens: list[int]) -> bool:
             nonlocal shown, ended
             shown, ended = shown + len(tokens), bool(watch and watch(tokens)) or ended
             return ended
 
+        async def attempt(rest: Request) -> Completion:
+            nonlocal losses
+            try:
+                return await self._attempt(rest, show if watch else None, route)
+            except EngineLostError as error:
+                losses += 1
+                if self.serves_outside and not evaluation and losses >= _LOSSES_TO_BLAME:
+                    raise EngineError(f"An engine died {losses} times while it had this request.") from error
+                raise
+
         async with self._slots[evaluation].one():
             while True:
-                part = await with_retries(partial(self._attempt, _rest(request, whole), show if watch else None, route))
+                part = await with_retries(partial(attempt, _rest(request, whole)))
                 whole = _joined(whole, part)
                 if whole.finish_reason != "abort" or show(whole.token_ids[shown:]):
                     return whole
@@ -131,6 +144,10 @@ class Pool:
         """Whether every engine is lost, so that requests wait for a new one. Any thread may ask."""
         members = list(self.members.values())
         return bool(members) and all(member.lost for member in members)
+
+    def is_forgiven(self, index: int) -> bool:
+        """Whether the engine's loss begins a new count. An endpoint's rollout may last for days."""
+        return self.serves_outside and self.members[index].requests > 0
 
     def add(self, engines: Mapping[int, Generates]) -> None:
         """They serve once they are resumed."""
@@ -206,7 +223,7 @@ class Pool:
             raise
         except asyncio.CancelledError:
             if member.lost and not task.uncancel():
-                raise PassingError("The engine stopped answering.") from None
+                raise EngineLostError("The engine stopped answering.") from None
             raise
         finally:
             member.running.discard(task)

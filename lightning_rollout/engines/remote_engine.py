@@ -1,11 +1,12 @@
 """Stock `vllm serve` servers as a run's engines."""
 
+import asyncio
 import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Coroutine, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from lightning_rollout.engines.remote_nccl import NcclGroups
 from lightning_rollout.engines.remote_server import Server
 from lightning_rollout.engines.spec import ModelSpec
 from lightning_rollout.errors import EngineError, InputError, PassingError
-from lightning_rollout.http_client import HttpClient
+from lightning_rollout.http_client import CONTROL_SECONDS, HttpClient
 from lightning_rollout.services import Site
 from lightning_rollout.weights.filling import Buckets
 from lightning_rollout.weights.saving import write_weights
@@ -47,7 +48,7 @@ class RemoteEngine(Fleet):
     @override
     def open(self, spec: ModelSpec, site: Site) -> None:
         self._spec, self._site, self._closed, self._met = spec, site, threading.Event(), set[int]()
-        self._groups = NcclGroups(site)
+        self._groups = NcclGroups(site, self.start_timeout)
         if self.folder is None and site.device.type != "cuda":
             raise InputError("NCCL needs a GPU. Give remote engines a `folder` that they share with the trainer.")
         if spec.record_routing:
@@ -98,7 +99,7 @@ class RemoteEngine(Fleet):
     async def _meet(self, client: HttpClient) -> Server:
         model, spec = await client.first_model(), self._spec
         try:
-            config = (await client.call("/server_info?config_format=json", seconds=120))["vllm_config"]
+            config = (await client.call("/server_info?config_format=json", seconds=CONTROL_SECONDS))["vllm_config"]
         except PassingError:
             raise
         except EngineError as error:
@@ -110,14 +111,23 @@ class RemoteEngine(Fleet):
         if self.folder is None and (config["weight_transfer_config"] or {}).get("backend") != "nccl":
             raise InputError(f"""{client.url} needs --weight-transfer-config '{{"backend": "nccl"}}', or a `folder`.""")
         untied = (config["model_config"]["hf_overrides"] or {}).get("tie_word_embeddings") is False
-        return Server(client, model["id"], {"unties_head": untied} | await client.call("/get_world_size"))
+        size = await client.call("/get_world_size", seconds=CONTROL_SECONDS)
+        server = Server(client, model["id"], {"unties_head": untied} | size)
+        try:
+            await asyncio.wait_for(server.check(), self.health_timeout)
+        except TimeoutError:
+            raise PassingError(f"{client.url} generated nothing in {self.health_timeout:g} s") from None
+        return server
 
     def _outcomes(self, loads: list[Future[None]]) -> list[EngineError | None]:
         deadline, outcomes = time.monotonic() + self.start_timeout, list[Any]()
         for load in loads:
             try:
                 outcomes.append(load.exception(max(0, deadline - time.monotonic())))
+            except CancelledError:
+                outcomes.append(EngineError("The broadcast was given up, since a server failed or fell silent."))
             except TimeoutError:
+                load.cancel()
                 outcomes.append(EngineError(f"A server did not load the weights within {self.start_timeout} s."))
         return outcomes
 

@@ -1,16 +1,18 @@
 """A reference or a teacher on an OpenAI-compatible server."""
 
+import asyncio
 from typing import Any
 
 from typing_extensions import override
 
-from lightning_rollout.errors import EngineError, InputError
+from lightning_rollout.errors import EngineError, InputError, require_positive
 from lightning_rollout.http_client import HttpClient
 from lightning_rollout.records import Completion, Sampling
 from lightning_rollout.retries import with_retries
 from lightning_rollout.services import ReferenceService, Site
 
 _PROBE = "The 3 quick foxes weren't jumping over lazy dogs."
+_AT_ONCE = 64  # the others wait here, before their time begins to run
 
 
 class RemoteReference(ReferenceService):
@@ -20,10 +22,14 @@ class RemoteReference(ReferenceService):
         url: The server's base URL.
         model: By default, the first that the server lists.
         api_key_env: The environment variable that holds the key.
+        timeout: Seconds for one answer, with its retries.
     """
 
-    def __init__(self, url: str, model: str | None = None, api_key_env: str | None = None) -> None:
-        self._client, self._model = HttpClient(url, api_key_env), model
+    def __init__(
+        self, url: str, model: str | None = None, api_key_env: str | None = None, timeout: float = 600.0
+    ) -> None:
+        require_positive("timeout", timeout)
+        self._client, self._model, self._timeout = HttpClient(url, api_key_env), model, timeout
 
     @override
     def check(self, sampling: Sampling, tokenizer: Any) -> None:
@@ -32,7 +38,7 @@ class RemoteReference(ReferenceService):
 
     @override
     def start(self, site: Site) -> None:
-        self._loop = site.loop
+        self._loop, self._slots = site.loop, asyncio.Semaphore(_AT_ONCE)
         self._model = self._model or site.loop.submit(with_retries(self._client.first_model)).result()["id"]
         known = len(site.tokenizer.get_vocab())
         ids = site.tokenizer.encode(_PROBE, add_special_tokens=False) + list(range(known // 3, known, known // 7 + 1))
@@ -58,4 +64,10 @@ class RemoteReference(ReferenceService):
 
     async def _echo(self, ids: list[int], **options: Any) -> Any:
         body = {"model": self._model, "prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 1} | options
-        return (await with_retries(lambda: self._client.call("completions", body)))["choices"][0]
+        try:
+            async with self._slots, asyncio.timeout(self._timeout):
+                return (await with_retries(lambda: self._client.call("completions", body)))["choices"][0]
+        except TimeoutError:
+            raise EngineError(
+                f"The reference {self._client.url} was silent for its `timeout`, {self._timeout} s."
+            ) from None

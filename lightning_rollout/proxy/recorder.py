@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 
+from lightning_rollout import records
 from lightning_rollout.chat.messages import is_chat
 from lightning_rollout.chat.replies import Reply
 from lightning_rollout.engines.pool import Pool
@@ -28,6 +29,7 @@ from lightning_rollout.workflows.speaker import Speaker, read_input
 T = TypeVar("T")
 _WRITE_DELAY = 0.2  # calls are written in batches, and always before a feedback is looked at
 _PRUNE_INTERVAL = 600.0
+_STORE_TIMEOUT = 600.0
 
 
 class Recorder:
@@ -100,9 +102,16 @@ class Recorder:
         speaker = replace(self._speaker, sample=partial(self._pool.generate, route=hash(repr(opening))))
         try:
             return await speaker.reply(read_input(prompt), secrets.randbits(56), *options)
+        except EngineError:
+            await self._check_engines()
+            raise
+
+    async def _check_engines(self) -> None:
+        """A request that fails is its client's trouble, unless the simplest one fails too."""
+        try:
+            await self._pool.generate(records.Request([0], replace(self._speaker.sampling, max_tokens=1), seed=0))
         except EngineError as error:
             self._fail(error)
-            raise
 
     def _record(self, call_id: str, reply: Reply) -> None:
         if not self._unwritten:
@@ -118,7 +127,12 @@ class Recorder:
     async def _in_store(self, method: Callable[..., T], *args: Any) -> T:
         self._write()
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, method, *args)
+            async with asyncio.timeout(_STORE_TIMEOUT):
+                return await asyncio.get_running_loop().run_in_executor(self._thread, method, *args)
+        except TimeoutError:
+            silence = StoreError(f"The store did not answer for {_STORE_TIMEOUT:g} s.")
+            self._fail(silence)
+            raise silence from None
         except StoreError as error:
             self._fail(error)
             raise

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFl
 from lightning_rollout.chat.images import from_data_url
 
 MAX_CHOICES = 128
+MAX_REWARD = 1e12  # its square, in a gradient's norm, must fit fp32
 
 
 def _refused(*harmless: Any) -> Any:
@@ -119,7 +120,7 @@ _Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) i
 
 
 class Feedback(BaseModel):
-    reward: FiniteFloat
+    reward: Annotated[FiniteFloat, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
     msg_ids: Annotated[list[str], Field(min_length=1, max_length=1024)]
     task_id: Annotated[_Name, Field(max_length=1024)]
     run_id: Annotated[_Name, Field(max_length=1024)] = "0"

@@ -2,11 +2,13 @@
 
 import base64
 import json
+import math
 import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,8 +54,9 @@ class StoredGroup(NamedTuple):
 class Store:
     """For one thread at a time. A change is on disk when its method returns."""
 
-    def __init__(self, url: str, vocabulary: str) -> None:
-        """`vocabulary` identifies the tokenizer."""
+    def __init__(self, url: str, vocabulary: str, step: int | None = None) -> None:
+        """`vocabulary` identifies the tokenizer. All that is stored already counts as sampled before `step`."""
+        self._step = step
         try:
             self._engine = sql.create_engine(url, pool_pre_ping=True, hide_parameters=True)
         except (sql.exc.ArgumentError, ImportError) as error:
@@ -74,11 +77,13 @@ class Store:
                 facts |= dict.fromkeys(_COUNTERS, 0)
                 database.execute(_FACTS.insert(), [{"name": name, "value": str(one)} for name, one in facts.items()])
             _set(database, "owner", self._owner)
+            self._last_earlier_call: float = database.scalar(sql.select(sql.func.max(_CALLS.c.made_at))) or 0.0
         self.id: str = facts["id"]
 
     def add_calls(self, calls: Sequence[tuple[str, Completion, str]]) -> None:
         """Each with its id and its text."""
-        rows = [{"id": name, "made_at": time.time(), "content": _dump(*content)} for name, *content in calls]
+        now = max(time.time(), math.nextafter(self._last_earlier_call, math.inf))  # an earlier run had another clock
+        rows = [{"id": name, "made_at": now, "content": _dump(*content)} for name, *content in calls]
         with self._transaction() as database:
             database.execute(_CALLS.insert(), rows)
             _count(database, "calls", len(rows))
@@ -129,7 +134,8 @@ class Store:
                 return []
             chosen = _EPISODES.c.group_id.between(numbers[0], numbers[-1])
             database.execute(_EPISODES.update().where(chosen).values(taken_at=time.time()))
-            query = sql.select(_EPISODES, _CALLS.c.content).join(_CALLS, _CALLS.c.episode == _EPISODES.c.id)
+            query = sql.select(_EPISODES, _CALLS.c.content, _CALLS.c.made_at)
+            query = query.join(_CALLS, _CALLS.c.episode == _EPISODES.c.id)
             groups: dict[int, StoredGroup] = {}
             episodes: dict[int, Episode] = {}
             for row in database.execute(query.where(chosen).order_by(_EPISODES.c.id, _CALLS.c.turn)):
@@ -140,6 +146,8 @@ class Store:
                     group = groups.setdefault(row.group_id, StoredGroup(row.group_id, json.loads(row.task), []))
                     group.episodes.append(episodes[row.id])
                 turn, episodes[row.id].text = _load(row.content)
+                if self._step is not None and row.made_at <= self._last_earlier_call:
+                    turn = _from_before(turn, self._step)
                 episodes[row.id].turns.append(turn)
         return [groups[number] for number in numbers]
 
@@ -179,6 +187,12 @@ class Store:
                 yield database
         except sql.exc.DBAPIError as error:
             raise StoreError(f"The store {self._name} failed: {error.orig}") from error
+
+
+def _from_before(turn: Completion, step: int) -> Completion:
+    """Another run's steps count other weights, so its tokens are never fresh, and its routing is not ours."""
+    resumed = tuple((start, min(version, step - 1)) for start, version in turn.resumed)
+    return replace(turn, version=min(turn.version, step - 1), resumed=resumed, routed_experts=None)
 
 
 def _get(database: Any, name: str) -> str:

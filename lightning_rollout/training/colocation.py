@@ -94,6 +94,8 @@ class ColocatedEngine:
 
     def revive(self) -> None:
         """All ranks take part, since a new engine needs everyone's shards. Interrupted requests then go on."""
+        if all(self._world.gather(not self.stalled or self._pool.is_forgiven(self._own[0]))):
+            self._losses = 0
         self._sleep()
         self._wake()
 

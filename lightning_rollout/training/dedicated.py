@@ -155,6 +155,8 @@ class DedicatedEngines:
             if cause := self._pool.members[index].lost:
                 self._has_base.discard(self._replicas.pop(index))
                 replica.close()
+                if self._pool.is_forgiven(index):
+                    self._restarts[index] = 0
                 self._replace(index, cause)
 
     def _replace(self, index: int, cause: BaseException) -> None:

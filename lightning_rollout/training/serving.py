@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from lightning_rollout.errors import EngineError, InputError
 from lightning_rollout.policy.fingerprint import vocabulary_digest
 from lightning_rollout.proxy.endpoint import Endpoint
-from lightning_rollout.records import Group, Prompt, Sampling
+from lightning_rollout.records import Episode, Group, Prompt, Sampling
 from lightning_rollout.training.generation import Generation
 from lightning_rollout.training.relay import TICK, Switchboard
 from lightning_rollout.training.strategies import world
@@ -41,6 +41,7 @@ class Serving:
         generation, ranks = self._generation, world(self._trainer)
         loop, others = generation.loop, generation.engines.other_engines
         self._switchboard = self._switchboard or Switchboard(ranks, others, loop, generation.pool)
+        generation.pool.serves_outside = True
         with ranks.together():
             if self._server and not self._recorder:
                 self._start()
@@ -55,7 +56,10 @@ class Serving:
         self._trained, self._taken_at_step = self._taken, self._trainer.global_step
         self._store_id, self._taken = ranks.gather((self._store_id, stored[-1].number if stored else 0))[0]
         groups = [
-            Group(Prompt(one.number - 1, one.task, {}, one.episodes[0].turns[0].prompt_ids), one.episodes)
+            Group(
+                Prompt(one.number - 1, one.task, {}, one.episodes[0].turns[0].prompt_ids),
+                list(map(self._usable, one.episodes)),
+            )
             for one in stored
         ]
         completing = (generation.collector.complete(group, self._sampling) for group in groups)
@@ -81,6 +85,23 @@ class Serving:
         if Path(state["folder"]).is_dir():
             self._folder = Path(state["folder"])
 
+    def _usable(self, episode: Episode) -> Episode:
+        """What an earlier run stored is met again at every resume, so it must never end a run."""
+        from lightning_rollout.proxy.schema import MAX_REWARD
+
+        policy, turns = self._generation.policy, episode.turns
+        longest = max(len(turn.prompt_ids) + len(turn.token_ids) for turn in turns)
+        if episode.reward is None or not abs(episode.reward) <= MAX_REWARD:
+            problem = f"its reward is beyond {MAX_REWARD:g}"
+        elif longest > (policy.context_length or longest):
+            problem = "it is longer than the model's context"
+        elif any(turn.images for turn in turns) and not policy.codec.vision:
+            problem = "it has images, which the model does not read"
+        else:
+            return episode
+        warnings.warn(f"A stored episode is not trained on, since {problem}.", stacklevel=1)
+        return Episode([], episode.text, dict.fromkeys(episode.scores), episode.extras, failure=problem)
+
     def _start(self) -> None:
         from lightning_rollout.proxy.recorder import Recorder
         from lightning_rollout.proxy.store import Store
@@ -90,7 +111,8 @@ class Serving:
         codec, pool = generation.policy.codec, generation.pool
         url = endpoint.store or os.environ.get("ROLLOUT_STORE") or f"sqlite:///{self._private('experiences.sqlite')}"
         with ExitStack() as on_error:
-            on_error.callback((store := Store(url, vocabulary_digest(codec.tokenizer))).close)
+            store = Store(url, vocabulary_digest(codec.tokenizer), self._trainer.global_step)
+            on_error.callback(store.close)
             if self._store_id not in (None, store.id):
                 raise InputError("The checkpoint is from a run with another store. Set the endpoint's `store` to that.")
             on_error.pop_all()

@@ -1,0 +1,58 @@
+"""Servers that fall silent or refuse."""
+
+import socket
+import sys
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from lightning_rollout import RemoteReference, make_algorithm
+from lightning_rollout.background import BackgroundLoop
+from lightning_rollout.engines.remote_nccl import NcclGroups
+from lightning_rollout.engines.remote_server import Server
+from lightning_rollout.errors import EngineError
+from lightning_rollout.http_client import HttpClient
+from lightning_rollout.services import Site
+from tests import tiny
+from tests.runs import fit, make_module
+
+
+def test_a_silent_reference_is_an_error(transformers_engine):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        reference = RemoteReference(f"http://127.0.0.1:{silent.getsockname()[1]}", "any", timeout=0.2)
+        with pytest.raises(EngineError, match="was silent for its `timeout`"):
+            fit(transformers_engine, make_module(algorithm=make_algorithm("grpo", beta=0.1, reference=reference)))
+
+
+class RefusesUpdates(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(400 if self.path == "/update_weights" else 200)
+        self.end_headers()
+
+
+class StuckSender:
+    """As NCCL does for a member that never comes, it waits until its group is ended."""
+
+    def __init__(self, meeting, device):
+        self._ended = threading.Event()
+        self.close = self._ended.set
+
+    def send(self, buckets):
+        assert self._ended.wait(60)
+
+
+def test_a_refused_update_ends_its_broadcast(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lightning_rollout.weights.vllm_transfer", SimpleNamespace(NcclSender=StuckSender))
+    with HTTPServer(("127.0.0.1", 0), RefusesUpdates) as http, closing(BackgroundLoop()) as loop:
+        threading.Thread(target=http.serve_forever, daemon=True).start()
+        server = Server(HttpClient(f"http://127.0.0.1:{http.server_port}", None), "any", {"world_size": 1})
+        groups = NcclGroups(Site(tiny.CPU, [tiny.CPU], loop, None, None), seconds=600)
+        (load,) = groups.send((server,), SimpleNamespace(contents=[("weight", (1,), torch.float32)]))
+        assert "update_weights answered 400" in str(load.exception())
+        loop.run(server.client.close())
+        http.shutdown()
