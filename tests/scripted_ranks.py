@@ -224,5 +224,25 @@ def across_nodes(address):
     report("nodes", {"gaps": gaps, "rows": partial.rows})
 
 
+def without_a_shared_disk():
+    """Two machines of one rank each, for which `disk` is two folders."""
+
+    def run(name, module, **options):
+        strategy = strategies.make_strategy(name, CPU)
+        strategy.config["checkpoint"] = {"use_node_local_storage": True}
+        return fit(engine, module, strategy=strategy, num_nodes=2, **options)
+
+    with started(TransformersEngine(), "llama") as engine:
+        run("zero3", PolicyModule("llama", 1e-2)).trainer.save_checkpoint("disk/run.ckpt")
+        resumed = run("zero3", PolicyModule("llama", 1e-4), ckpt_path="disk/run.ckpt", max_steps=3)
+        halved = run("zero2", PolicyModule("llama"), precision="16-true", max_steps=12)
+    found = {
+        "steps": [step for step, _ in resumed.batches],
+        "rate": resumed.trainer.optimizers[0].param_groups[0]["lr"],
+        "skipped": [metrics["skipped_update"] for metrics in halved.metrics],
+    }
+    report("apart", found)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -155,3 +155,22 @@ def test_one_vllm_engine_spans_both_ranks_and_is_restarted_when_a_worker_dies(fo
     assert max(first["gaps"].values()) < 1e-3
     for ours, theirs in zip(first["rows"], second["rows"], strict=True):
         assert ours and theirs and len({*ours, *theirs}) == 4
+
+
+def test_deepspeed_resumes_without_a_shared_disk_and_skips_overflows_of_its_loss_scale():
+    strategies.save_model("llama")
+    Path("disk").mkdir()
+    meeting, machines = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}, []
+    for rank in "01":
+        mount = f'mkdir disk{rank} && mount --bind disk{rank} disk && exec "$@"'
+        command = ["unshare", "-rm", "sh", "-c", mount, "sh", sys.executable, *SCRIPT, "without_a_shared_disk"]
+        own = {"RANK": rank, "NODE_RANK": rank, "LOCAL_RANK": "0", "OMP_NUM_THREADS": "1"}
+        machines.append(subprocess.Popen(command, env=ENVIRONMENT | meeting | own))
+    try:
+        assert [machine.wait(280) for machine in machines] == [0, 0]
+    finally:
+        for machine in machines:
+            machine.kill()
+    assert os.listdir("disk0") == os.listdir("disk1") == ["run.ckpt"]
+    for found in reports(Path(), "apart"):
+        assert (found["steps"], found["rate"], set(found["skipped"])) == ([2], 1e-4, {0, 1})

@@ -50,11 +50,11 @@ def recording(model: nn.Module) -> Iterator[list[LayerInputs]]:
     def note(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         given = [*arguments, *keywords.values()]
         tables = [one for value in given if isinstance(value, tuple) for one in value]
-        tables += [keywords.get("position_embeddings")]
-        positions = [one for one in tables if torch.is_tensor(one)] or [keywords.get("position_ids")]
-        masks = [one for one in given[1:] if torch.is_tensor(one) and one.ndim == 4]
+        tables.append(keywords.get("position_embeddings"))
+        positions = _tensors(tables) or _tensors([keywords.get("position_ids")])
+        masks = [one for one in _tensors(given[1:]) if one.ndim == 4]
         hidden = arguments[0] if arguments else keywords["hidden_states"]
-        calls.append(LayerInputs(hidden.clone(), [one for one in positions if one is not None], masks))
+        calls.append(LayerInputs(hidden.clone(), positions, masks))
 
     # A graph that was traced with the hooks would be used again.
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
@@ -85,6 +85,10 @@ def comparisons(
         mask = padded.masks[0][:, 0, :, : len(depths)]
         visible = mask if mask.dtype == torch.bool else mask == 0
         yield Comparison("mask", (causal & is_real).float(), (visible & is_real).float())
+
+
+def _tensors(values: list[Any]) -> list[Tensor]:
+    return [one for one in values if torch.is_tensor(one)]
 
 
 def _per_token(values: Tensor, rows: int, length: int) -> Tensor:

@@ -27,7 +27,7 @@ def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
             stored["peft_config"] = adapter
     if type(algorithm) is PolicyGradient:
         stored["algorithm"] = {name: _as_text(value) for name, value in vars(algorithm).items()}
-    if stored["peft_config"] is not None:
+    if getattr(stored["peft_config"], "peft_type", None) == "LORA":
         stored["peft_config"] = _lora_fields(stored["peft_config"])
     if hasattr(tokenizer, "save_pretrained"):
         name = getattr(tokenizer, "tokenizer", tokenizer).name_or_path
