@@ -15,8 +15,8 @@ from lightning_rollout.training.reporter import evaluation_stage
 class SaveEpisodes(Callback):
     """Writes a file for each batch and rank, as `<stage>/<step>-<batch>-<rank>.parquet` in `dirpath`.
 
-    A resumed run replaces the files of the steps that it repeats. A new run first renames an earlier one's stages to
-    `<stage>-<n>`.
+    A resumed run replaces the files of the steps that it repeats. A new run, or an evaluation that would replace
+    files, first renames the earlier folders to `<stage>-<n>`.
     """
 
     def __init__(self, dirpath: str | os.PathLike[str]) -> None:
@@ -25,7 +25,7 @@ class SaveEpisodes(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._is_first_batch = stage == "fit"
+        self._is_first_batch = True
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -39,16 +39,23 @@ class SaveEpisodes(Callback):
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
+    def _set_earlier_runs_aside(self, trainer: Trainer, stage: str) -> None:
+        if trainer.state.fn != "fit":
+            if any((self.dirpath / stage).glob(f"{trainer.global_step:08}-*")):
+                set_aside(self.dirpath / stage)
+        elif trainer.global_step == 0:
+            set_aside(self.dirpath / "train")
+            set_aside(self.dirpath / "val")
+
     def _write(self, trainer: Trainer, stage: str, batch: ExperienceBatch, place: int) -> None:
         import pyarrow as arrow
         from pyarrow import parquet
 
-        if self._is_first_batch and trainer.global_step == 0:
+        if self._is_first_batch:
+            self._is_first_batch = False
             if trainer.is_global_zero:
-                set_aside(self.dirpath / "train")
-                set_aside(self.dirpath / "val")
+                self._set_earlier_runs_aside(trainer, stage)
             trainer.strategy.barrier()
-        self._is_first_batch = False
         if batch.repeated or not batch.groups:
             return
         rows = [

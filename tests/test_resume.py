@@ -226,5 +226,8 @@ def test_a_new_run_neither_overwrites_an_export_nor_mixes_episodes(transformers_
     fit(transformers_engine, callbacks=[ExportModel("model"), SaveEpisodes("episodes")])
     with pytest.raises(InputError, match="holds an earlier export"):
         fit(transformers_engine, callbacks=[ExportModel("model")])
-    fit(transformers_engine, callbacks=[SaveEpisodes("episodes")], max_steps=1)
-    assert {one.name: len(list(one.iterdir())) for one in Path("episodes").iterdir()} == {"train": 1, "train-1": 2}
+    run = fit(transformers_engine, None, {"test": tiny.make_rows(1)}, None, [SaveEpisodes("episodes")], max_steps=1)
+    for _ in range(2):
+        run.trainer.test(run.module, datamodule=run.data, verbose=False)
+    files = {one.name: len(list(one.iterdir())) for one in Path("episodes").iterdir()}
+    assert files == {"train": 1, "train-1": 2, "test": 1, "test-1": 1}
