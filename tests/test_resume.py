@@ -7,7 +7,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from peft import LoraConfig, get_peft_model
 from torch.optim.lr_scheduler import CosineAnnealingLR
@@ -107,6 +107,12 @@ def test_a_new_learning_rate_and_decay_take_effect_at_once(transformers_engine, 
     saved(transformers_engine, make_module(lr_scheduler=schedule), max_steps=1)
     assert rates(ckpt_path="step=1.ckpt") == pytest.approx(rates()[2:])
     assert "model.learning_rate was 0.003 in the checkpoint, and is now 0.0001." in said()
+
+
+def test_a_new_patience_takes_effect(transformers_engine):
+    fit(transformers_engine, callbacks=[EarlyStopping("reward", patience=1)]).trainer.save_checkpoint("a.ckpt")
+    fit(transformers_engine, callbacks=[stopper := EarlyStopping("reward", patience=9)], ckpt_path="a.ckpt")
+    assert stopper.patience == 9
 
 
 def test_a_new_seed_samples_anew_and_finishes_the_epoch(transformers_engine, said):

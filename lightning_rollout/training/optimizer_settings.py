@@ -5,11 +5,10 @@ from copy import deepcopy
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_rollout.errors import InputError
-from lightning_rollout.training.settings import is_plain
+from lightning_rollout.training.settings import is_plain, report_change
 
 Settings = dict[str, list[Any]]
 
@@ -35,7 +34,7 @@ def apply_changes(trainer: Trainer, new: Settings, old: Settings | None) -> None
             if name == "initial_lr":
                 group["lr"] = group["lr"] * value / before[name] if before[name] else value
             group[name] = value
-            rank_zero_info(f"The optimizer's {name} was {before[name]!r} in the checkpoint, and is now {value!r}.")
+            report_change(f"The optimizer's {name}", before[name], value)
     for scheduler, now, before in zip(_schedulers(trainer), new["schedulers"], old["schedulers"], strict=True):
         vars(scheduler).update(deepcopy(_changed(now, before)))
     for config in trainer.lr_scheduler_configs:

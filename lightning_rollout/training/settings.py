@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 from lightning_rollout.algorithms import PolicyGradient
 from lightning_rollout.redaction import without_secrets
@@ -32,6 +33,10 @@ def run_settings(
     }
     described = without_secrets(describe(groups))
     return {f"{group}.{name}": value for group, own in described.items() for name, value in own.items()}
+
+
+def report_change(name: str, before: Any, now: Any) -> None:
+    rank_zero_info(f"{name} was {before!r} in the checkpoint, and is now {now!r}.")
 
 
 def describe(value: Any) -> Any:

@@ -16,6 +16,7 @@ from lightning_rollout.training.optimizer_settings import Settings, apply_change
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.reporter import Reporter
 from lightning_rollout.training.schedule import Schedule, Shape
+from lightning_rollout.training.settings import report_change
 from lightning_rollout.training.strategies import world
 from lightning_rollout.training.window import Window
 
@@ -88,6 +89,9 @@ class RunState:
         if not is_fit:
             return
         changed = self._report_changes(state["settings"] | {"seed": state["seed"]})
+        self._keep_new_patience(checkpoint["callbacks"])
+        if "data.val" in changed:
+            self.reporter.initial_validation = {}
         if "algorithm.beta" in changed:
             state["kl_coef"] = None
         self._find_place(state, checkpoint, any(name.startswith("algorithm.") for name in changed))
@@ -127,8 +131,16 @@ class RunState:
         now = self.settings | {"seed": self.rollouts.seed}
         changed = [name for name, value in now.items() if before.get(name, value) != value]
         for name in changed:
-            rank_zero_info(f"{name} was {before[name]!r} in the checkpoint, and is now {now[name]!r}.")
+            report_change(name, before[name], now[name])
         return changed
+
+    def _keep_new_patience(self, states: dict[str, Any]) -> None:
+        """Lightning would restore the checkpoint's."""
+        for callback in self.trainer.early_stopping_callbacks:
+            state = states.get(callback.state_key)
+            if state and state["patience"] != callback.patience:
+                report_change("Early stopping's patience", state["patience"], callback.patience)
+                state["patience"] = callback.patience
 
     def _find_place(self, state: dict[str, Any], checkpoint: dict[str, Any], algorithm_changed: bool) -> None:
         rollouts, shape = self.rollouts, self.rollouts.schedule.shape
