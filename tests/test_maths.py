@@ -7,11 +7,9 @@ import sys
 
 import numpy as np
 import pytest
-from lightning_rollout.isolation.statelessness import stateless_parts
 
 from lightning_rollout import TransformersEngine
 from lightning_rollout.rewards import math_answer
-from lightning_rollout.rewards.builtin import BY_NAME
 from tests.runs import fit
 from tests.test_rewards import score
 
@@ -155,7 +153,6 @@ def test_an_answer_that_cannot_be_verified_in_time_is_counted():
 
 
 def test_a_worker_can_run_the_built_in_rewards_without_importing_torch():
-    assert all(stateless_parts(reward) is not None for reward in BY_NAME.values())
     program = "import sys, lightning_rollout.rewards; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
 

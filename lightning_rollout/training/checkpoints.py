@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, Strategy
 from typing_extensions import override
 
 from lightning_rollout.disk import naming_full_disk, replace_atomically
@@ -77,7 +77,7 @@ def _save(strategy: Any, checkpoint: dict[str, Any], filepath: Any, storage_opti
     if "://" in os.fspath(filepath):
         return save(filepath)
     target = Path(strategy.broadcast(os.path.abspath(filepath)))
-    if target.is_dir() and not any((target / mark).exists() for mark in ("meta.pt", "latest", "checkpoint")):
+    if target.is_dir() and not any((target / mark).exists() for mark in ("meta.pt", "latest")):
         raise IsADirectoryError(f"{target} is a folder that holds no checkpoint, so it is not replaced by one.")
     scratch = target.with_name(f".{target.name}.saving")
     with naming_full_disk(target):
@@ -97,6 +97,9 @@ def _save(strategy: Any, checkpoint: dict[str, Any], filepath: Any, storage_opti
             strategy.barrier()
             is_its_turn = strategy.local_rank == 0 and getattr(strategy, "node_rank", 0) == node
             if is_its_turn and scratch.name in os.listdir(target.parent):
+                if isinstance(strategy, DeepSpeedStrategy) and (scratch / target.name).is_dir():
+                    # Every machine reads the tag from there, and only the first is given it.
+                    (scratch / target.name / "latest").write_text("checkpoint")
                 if (scratch / target.name).exists():
                     replace_atomically(scratch / target.name, target)
                 shutil.rmtree(scratch)
