@@ -1,6 +1,6 @@
 """The callback that decides when the engine starts, wakes, generates, sleeps and stops."""
 
-import signal
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -34,10 +34,12 @@ from lightning_rollout.training.generation import Generation, Turn
 from lightning_rollout.training.loaders import Rollouts
 from lightning_rollout.training.policy_setup import Policy
 from lightning_rollout.training.reporter import Reporter
+from lightning_rollout.training.schedule import Schedule, Shape
 from lightning_rollout.training.serving import Serving
-from lightning_rollout.training.state import load_state, save_state
-from lightning_rollout.training.strategies import prepare_strategy
-from lightning_rollout.training.termination import take_over_sigterm
+from lightning_rollout.training.settings import described_arguments, run_settings
+from lightning_rollout.training.state import RunState
+from lightning_rollout.training.strategies import prepare_strategy, uses_deepspeed
+from lightning_rollout.training.termination import Requeue, save_and_requeue, take_over_signals, users_handlers
 from lightning_rollout.training.window import Window
 from lightning_rollout.workflows.generate import Limits
 from lightning_rollout.workflows.player import Player, Workflow
@@ -74,7 +76,8 @@ class RolloutCallback(Callback):
             By default a reward of accuracy, such as "math": see docs/rewards.md.
         pass_reward: The value of that at which a validation sample counts towards pass@k.
         reward_timeout: Seconds for one call of a reward.
-        isolate: Whether sync rewards and tools run in worker processes. By default, those that keep no state do.
+        isolate: Whether sync rewards and tools run in worker processes. By default only the built-in rewards do.
+        reward_workers: Runs the sync rewards in so many worker processes at once.
         max_failure_ratio: The run stops when more than this share of episodes, tool calls or a reward's calls fail.
         max_logprob_gap: The mean gap between engine and trainer logprobs that stops the run.
         log_completions_every_n_steps: For loggers that take tables. 0 is never.
@@ -114,6 +117,7 @@ class RolloutCallback(Callback):
         pass_reward: float = 1.0,
         reward_timeout: float | None = 120.0,
         isolate: bool | None = None,
+        reward_workers: int | None = None,
         max_failure_ratio: float = 0.5,
         max_logprob_gap: float | None = 0.25,
         log_completions_every_n_steps: int = 10,
@@ -121,6 +125,7 @@ class RolloutCallback(Callback):
         replay_routing: bool = False,
         seed: int | None = None,
     ) -> None:
+        self._arguments = described_arguments(locals(), leave_out=("seed",))
         check_sampling(num_generations, temperature, val_num_generations, val_temperature)
         check_scheduling(max_staleness, prompts_ahead, offload, seed)
         val_length = max_completion_length if val_max_completion_length is None else val_max_completion_length
@@ -134,12 +139,14 @@ class RolloutCallback(Callback):
         engine = RayEngine() if engine == "ray" else engine
         self.engine = engine if isinstance(engine, Engine | Fleet) else make_engine(engine)
         limits = Limits(max_turns, max_context_length, tool_timeout, episode_timeout, max_failure_ratio)
-        self._scorer = Scorer(make_rewards(reward_funcs, reward_weights), reward_timeout, isolate, max_failure_ratio)
+        rewards = make_rewards(reward_funcs, reward_weights)
+        self._scorer = Scorer(rewards, reward_timeout, isolate, max_failure_ratio, reward_workers)
         self._player = Player(workflow, tools, environment_factory, limits, isolate)
         self._scorer.choose_main_reward(main_reward, self._player.gives_rewards, pass_reward)
         self._reporter = Reporter(max_logprob_gap, pass_reward, log_completions_every_n_steps)
         self.generation: Generation | None = None  # from `setup` on
         self._serving: Serving | None = None
+        self._to_save: RunState | None = None
 
     @property
     def initial_validation(self) -> dict[str, float]:
@@ -176,11 +183,34 @@ class RolloutCallback(Callback):
         generation = Generation(trainer, *parts, max_model_len, self.offload, self.replay_routing, sequences)
         maker = ExperienceMaker(trainer, policy, self.sampling, data.max_tokens_per_microbatch)
         self._trainer, self.generation = trainer, generation
-        self._users_handler = signal.getsignal(signal.SIGTERM)  # before Lightning installs its own
+        self._users_handlers = users_handlers(trainer)
         self._serving = (
             Serving(trainer, data.endpoint, generation, self.sampling) if data.endpoint and stage == "fit" else None
         )
-        self._rollouts = data.rollouts = Rollouts(self._awake, maker, seed, self._serving, window)
+        shape = Shape(
+            prompts_per_epoch=data.prompts_per_epoch(),
+            prompts_per_step=data.prompts_per_step,
+            updates_per_rollout=policy.algorithm.updates_per_rollout,
+            accumulation=trainer.accumulate_grad_batches,
+            is_padded=uses_deepspeed(trainer),
+        )
+        self._rollouts = data.rollouts = Rollouts(self._awake, maker, seed, self._serving, window, Schedule(shape))
+        self._state = RunState(
+            trainer=trainer,
+            policy=policy,
+            rollouts=self._rollouts,
+            reporter=self._reporter,
+            settings=run_settings(trainer, policy.algorithm, self._arguments, data.arguments),
+            data_digest=data.training_digest(),
+            seed_is_chosen=self.seed is not None or "PL_GLOBAL_SEED" in os.environ,
+        )
+        if stage == "fit" or self._to_save is None or self._to_save.trainer is not trainer:
+            self._to_save = self._state  # an evaluation after a fit leaves the fit's state to be saved
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The run's, from `setup` on."""
+        return self._state.settings
 
     @contextmanager
     def _awake(self) -> Iterator[Turn]:
@@ -214,10 +244,18 @@ class RolloutCallback(Callback):
         assert generation is not None
         if not generation.started:
             if trainer.state.fn == "fit":
-                take_over_sigterm(trainer, self._users_handler)
+                self._lightnings_handlers = take_over_signals(trainer, self._users_handlers)
             self._reporter.report.open(trainer, generation.policy.name)
             generation.start()
         return generation
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._state.begin_fit()
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._state.begin_training()
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -248,6 +286,8 @@ class RolloutCallback(Callback):
         if is_full_disk(exception):
             exception.add_note(DISK_REMEDY)
         self._close(trainer, exception)
+        if isinstance(exception, Requeue):
+            save_and_requeue(self._lightnings_handlers)
 
     def _close(self, trainer: Trainer, exception: BaseException | None) -> None:
         if self._serving:
@@ -262,8 +302,9 @@ class RolloutCallback(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return save_state(self._rollouts, self._reporter, self._trainer.global_step)
+        return self._to_save.state_dict() if self._to_save else {}
 
     @override
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        load_state(self._rollouts, self._reporter, state_dict)
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if saved := checkpoint["callbacks"].get(self.state_key):
+            self._state.load(saved, checkpoint)

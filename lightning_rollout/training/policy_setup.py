@@ -18,9 +18,11 @@ from lightning_rollout.policy.fusion import fuse
 from lightning_rollout.policy.gradient_flow import check_gradient_flow
 from lightning_rollout.policy.hub_kernels import remove_hub_kernels
 from lightning_rollout.policy.loading import ModelSource, load_tokenizer
+from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.services import ReferenceService
 from lightning_rollout.training.frozen import Reference
+from lightning_rollout.training.start import Start
 from lightning_rollout.training.strategies import shards_weights, uses_deepspeed
 from lightning_rollout.weights.export import unwrap
 
@@ -61,11 +63,13 @@ class Policy:
         if algorithm.critic and self.critic is None:
             raise InputError(f"The algorithm needs a critic, and {type(module).__name__} has no `self.critic`.")
         self.reference = self.reference_service = None
-        if algorithm.beta and trainer.state.fn == "fit":
+        has_kl = bool(algorithm.beta) and trainer.state.fn == "fit"
+        self.start = Start(module, has_kl and algorithm.reference is None, continues=trainer.global_step > 0)
+        if has_kl:
             if isinstance(algorithm.reference, ReferenceService):
                 self.reference_service = algorithm.reference
             else:
-                self.reference = Reference(module, algorithm.reference, tokenizer)
+                self.reference = Reference(module, algorithm.reference, tokenizer, self.start)
         self.context_length: int | None = getattr(base.config.get_text_config(), "max_position_embeddings", None)
         self._buffers = [buffer for one in self.models for buffer in prepare.fp32_buffers(one)]
 
@@ -106,7 +110,7 @@ class Policy:
             self._check_gradient_flow()
         if getattr(self._module, "compile_layers", False):
             for model in self.models:
-                fuse(model)
+                self._compile(model)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         # DeepSpeed keeps fp32 weights in its optimizer.
         if any(parameter.dtype.itemsize < 4 for parameter in trained) and not uses_deepspeed(trainer):
@@ -117,6 +121,13 @@ class Policy:
             )
         if device.type == "cpu":
             cache_host_allocations()
+
+    def _compile(self, model: Any) -> None:
+        fuse(model)
+        if not uses_trees(model):
+            warnings.warn("`compile_layers` compiles only the head of a model on padded rows.", stacklevel=1)
+        elif self._replay_routing and model is self.model:
+            warnings.warn("With `replay_routing`, `compile_layers` leaves out the layers with experts.", stacklevel=1)
 
     def _check_gradient_flow(self) -> None:
         modes = {module: module.training for module in self._module.modules()}  # a validation may be under way
