@@ -28,7 +28,7 @@ from lightning_rollout.preflight import (
 from lightning_rollout.records import Sampling
 from lightning_rollout.rewards.functions import RewardFuncs, RewardWeights, make_rewards
 from lightning_rollout.rewards.scorer import Scorer
-from lightning_rollout.training.checkpoints import rewind_to_last_update, save_atomically
+from lightning_rollout.training.checkpoints import load_without_a_shared_disk, rewind_to_last_update, save_atomically
 from lightning_rollout.training.experience import ExperienceMaker
 from lightning_rollout.training.generation import Generation, Turn
 from lightning_rollout.training.loaders import Rollouts
@@ -159,6 +159,7 @@ class RolloutCallback(Callback):
         data = checked_data(trainer, stage, self._scorer, self._player)
         prepare_strategy(trainer)
         save_atomically(trainer.strategy)
+        load_without_a_shared_disk(trainer.strategy)
         check_ranks(trainer, self.engine)
         policy = Policy(trainer, pl_module, self.replay_routing)
         if stage == "fit":

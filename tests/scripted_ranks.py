@@ -235,7 +235,9 @@ def without_a_shared_disk():
     with started(TransformersEngine(), "llama") as engine:
         run("zero3", PolicyModule("llama", 1e-2)).trainer.save_checkpoint("disk/run.ckpt")
         resumed = run("zero3", PolicyModule("llama", 1e-4), ckpt_path="disk/run.ckpt", max_steps=3)
-        halved = run("zero2", PolicyModule("llama"), precision="16-true", max_steps=12)
+        # DeepSpeed asks for hardware that only makes fp16 faster.
+        with mock.patch("deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported", lambda _: True):
+            halved = run("zero2", PolicyModule("llama"), precision="16-true", max_steps=12)
     found = {
         "steps": [step for step, _ in resumed.batches],
         "rate": resumed.trainer.optimizers[0].param_groups[0]["lr"],

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, Strategy
 from typing_extensions import override
 
 from lightning_rollout.disk import naming_full_disk, replace_atomically
+from lightning_rollout.ranks import Ranks
 
 
 def batches_trained(trainer: Trainer) -> int:
@@ -70,6 +72,27 @@ def save_atomically(strategy: Strategy) -> None:
     if type(strategy.checkpoint_io) is TorchCheckpointIO:
         strategy.checkpoint_io = _Streaming()
         strategy.save_checkpoint = partial(_save, strategy)  # type: ignore[method-assign]
+
+
+def load_without_a_shared_disk(strategy: Strategy) -> None:
+    """DeepSpeed wants to see every rank's optimizer file, though each rank reads only its own."""
+    if isinstance(strategy, DeepSpeedStrategy):
+        strategy.load_checkpoint = partial(_load_own_part, strategy)  # type: ignore[method-assign]
+
+
+def _load_own_part(strategy: Any, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+    folder, ranks = Path(checkpoint_path, "checkpoint"), Ranks.in_teams(strategy.world_size)
+    here = {file.name for file in folder.glob("*optim_states.pt")}
+    elsewhere = set[str]().union(*ranks.gather(here)) - here
+    with ExitStack() as stand_ins:
+        for name in elsewhere if here and strategy.local_rank == 0 else ():
+            with suppress(FileExistsError):  # so that only an empty file of our own is ever removed
+                (folder / name).touch(exist_ok=False)
+                stand_ins.callback((folder / name).unlink)
+        ranks.gather(None)
+        checkpoint = type(strategy).load_checkpoint(strategy, checkpoint_path, weights_only)
+        ranks.gather(None)
+    return checkpoint
 
 
 def _save(strategy: Any, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
