@@ -230,6 +230,7 @@ def without_a_shared_disk():
     def run(name, module, **options):
         strategy = strategies.make_strategy(name, CPU)
         strategy.config["checkpoint"] = {"use_node_local_storage": True}
+        strategy.initial_scale_power = 22  # which overflows until it has been halved a few times
         return fit(engine, module, strategy=strategy, num_nodes=2, **options)
 
     with started(TransformersEngine(), "llama") as engine:
