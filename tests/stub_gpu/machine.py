@@ -42,6 +42,7 @@ class Machine:
                 # What is compiled or tuned here must never be found by a run on a card.
                 "TORCHINDUCTOR_CACHE_DIR": cache / "inductor",
                 "TRITON_CACHE_DIR": cache / "triton",
+                "TORCH_EXTENSIONS_DIR": cache / "extensions",
                 "XDG_CACHE_HOME": cache / "xdg",
                 "VLLM_CACHE_ROOT": cache / "vllm",
                 "VLLM_CONFIG_ROOT": cache / "config",
