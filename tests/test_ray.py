@@ -97,9 +97,9 @@ def test_a_killed_and_a_hung_engine_lose_no_prompt_and_are_replaced_with_current
     data = {"train": tiny.make_rows(20), "shuffle": False}
     with pytest.warns(UserWarning, match="failed, and is replaced") as caught:
         run = fit(on_ray(address, health_timeout=8), make_module(learning_rate=0.03), data, max_steps=5)
-    assert {"process is gone", "did not answer"} == {
-        words for one in caught for words in ("process is gone", "did not answer") if words in str(one.message)
-    }
+    causes = "\n".join(str(one.message) for one in caught)
+    assert "process is gone" in causes
+    assert "did not answer" in causes or "could not be broadcast" in causes  # a sync may meet the silence first
     assert run.rows == [list(range(start, start + 4)) for start in range(0, 20, 4)] and len(run.episodes) == 80
     assert [metrics["weights/staleness"] for metrics in run.metrics] == [0] * 5
     assert max(metrics[GAP] for metrics in run.metrics) < 1e-4

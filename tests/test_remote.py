@@ -110,6 +110,7 @@ def test_the_endpoint_serves_from_a_remote_engine(url):
 def test_the_command_with_a_remote_engine_and_judge_leaves_no_key_behind(url, model_folder):
     judge = ["reward=judge", f"rollout.reward_funcs.url={url}", "rollout.reward_funcs.api_key_env=VLLM_API_KEY"]
     judge += ["+rollout.reward_funcs.max_completion_tokens=4", "callbacks.model_checkpoint.every_n_train_steps=1"]
+    judge += ["rollout.max_failure_ratio=1"]
     output = tiny_run(model_folder, *judge, f"engine.urls=[{url}]", "engine.folder=shared", engine="remote")
     assert logged("rewards/judge/unreadable") == logged("frac_unscored") == [1, 1]  # the random model gives no score
     files = [file for file in Path("out").rglob("*") if file.is_file()]

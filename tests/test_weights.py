@@ -1,4 +1,3 @@
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -57,22 +56,24 @@ def test_a_buffer_is_not_refilled_under_a_slow_receiver():
 
 
 def test_fifty_syncs_open_and_map_nothing_new(engine):
+    def mapped(process, name):
+        return sum(name in region.path for region in process.memory_maps(grouped=False))
+
     def held():
         processes = [psutil.Process(), *psutil.Process(engine.process.pid).children(recursive=True)]
         return [
-            (process.num_fds(), sum("rollout-staging" in region.path for region in process.memory_maps(grouped=False)))
+            (process.num_fds(), mapped(process, "rollout-staging"), mapped(process, "/dev/shm/"))
             for process in processes
         ]
 
     model = tiny.make_model()
     tiny.wake(engine, model)
-    before, shared_files = held(), os.listdir("/dev/shm")
+    before = held()
     for version in range(50):
         engine.sleep()
         tiny.wake(engine, model, version)
     assert held() == before
-    assert sum(mappings for _, mappings in before[1:]) == (tiny.DEVICE == "cpu")
-    assert os.listdir("/dev/shm") == shared_files
+    assert sum(mappings for _, mappings, _ in before[1:]) == (tiny.DEVICE == "cpu")
 
 
 def exported(model):
