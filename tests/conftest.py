@@ -10,6 +10,18 @@ from tests import tiny
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # on a GPU, the fp32 comparisons need more than TF32
 
 
+# Each takes a third of a 24 GB machine or more, and near its end Ray kills actors.
+LARGEST_IN_MEMORY = {"test_command", "test_ray", "test_remote", "test_strategies"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file stays on one worker, and the largest files all on the same one."""
+    for item in items:
+        name = item.path.stem
+        item.add_marker(pytest.mark.xdist_group("largest" if name in LARGEST_IN_MEMORY else name))
+
+
 def running(engine, model):
     engine.start(model.to(tiny.DEVICE), max_model_len=256)
     yield engine
