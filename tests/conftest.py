@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 
@@ -74,6 +75,14 @@ def memory_returned():
     yield
     gc.collect()
     release_cached_memory(tiny.CPU)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def sigterm_handler_restored():
+    """Ray installs one that exits, and leaves it for the tests that follow."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.fixture(autouse=True)
