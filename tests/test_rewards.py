@@ -13,7 +13,7 @@ import torch
 from lightning_rollout.background import BackgroundLoop
 from lightning_rollout.errors import InputError, RewardError
 from lightning_rollout.records import Completion, Episode, Group, Prompt
-from lightning_rollout.rewards import exact_match, format_reward, similarity
+from lightning_rollout.rewards import exact_match, format_reward, one_word, similarity
 from lightning_rollout.rewards.functions import make_rewards
 from lightning_rollout.rewards.scorer import Scorer
 from tests.runs import fit
@@ -175,3 +175,12 @@ def test_rewards_by_name():
     for name, message in (("exact", "Did you mean 'exact_match'"), ("mine.py:thrice", "thrice"), ("no.py:f", "no.py")):
         with pytest.raises(InputError, match=message):
             make_rewards(name, None)
+
+
+def test_one_word_pays_for_no_wrong_answer():
+    """A run that is paid for repeating the list learns that, and then its groups have no advantage to leave it by."""
+    right = ["rock", " Rock.", '"rock"', "rock is last"]
+    wrong = ["road lamp cow rock", "cow rock", "road", "rocket", ""]
+    assert one_word(right, ["rock"] * 4) == [1, 1, 1, pytest.approx(1 / 3)]
+    assert one_word(wrong, ["rock"] * 5) == [0] * 5
+    assert one_word(["New York", "New", "x"], ["new york", "new york", None]) == [1, 0, None]

@@ -3,7 +3,7 @@
 import io
 import random
 from difflib import SequenceMatcher
-from itertools import product
+from itertools import cycle, product
 
 from PIL import Image, ImageDraw
 
@@ -27,12 +27,21 @@ def _limit(size: int) -> None:
         raise InputError(f"A generated task has at most {_MAX_SIZE} rows, not {size}.")
 
 
-def last_word(size: int = 1024, seed: int = 0) -> list[dict[str, object]]:
-    """Distinct prompts that list four words, and ask for the last one alone."""
+def last_word(size: int = 1024, seed: int = 0, shortest: int = 4) -> list[dict[str, object]]:
+    """Prompts that list up to four words, and ask for the last one alone. Those of four words are distinct.
+
+    Example::
+
+        rows = last_word(1024, shortest=1)  # as many lists of one, two, three and four words
+    """
     _limit(size)
-    generator, lists = random.Random(seed), dict[tuple[str, ...], None]()
-    while len(lists) < size:
-        lists[tuple(generator.sample(_WORDS, 4))] = None
+    if shortest not in (1, 2, 3, 4):
+        raise InputError(f"`shortest` must be from 1 to 4, not {shortest!r}.")
+    generator = random.Random(seed)
+    distinct: dict[tuple[str, ...], None] = {}
+    while len(distinct) < size:
+        distinct[tuple(generator.sample(_WORDS, 4))] = None
+    lists = [words[-length:] for words, length in zip(distinct, cycle(range(shortest, 5)))]
     return [
         {
             "prompt": [{"role": "user", "content": f"Reply with only the last word of this list: {' '.join(words)}"}],

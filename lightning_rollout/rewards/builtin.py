@@ -24,6 +24,19 @@ def similarity(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> l
     return _best_match(completions, answer, lambda text, expected: SequenceMatcher(None, text, expected).ratio())
 
 
+def one_word(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
+    """1/n for a reply of n words that begins with the answer, whatever its case and punctuation. Otherwise 0."""
+
+    def score(text: str, expected: str) -> float:
+        words = re.findall(r"\w+", text.casefold())
+        wanted = re.findall(r"\w+", expected.casefold())
+        if not wanted or words[: len(wanted)] != wanted:
+            return 0.0
+        return len(wanted) / len(words)
+
+    return _best_match(completions, answer, score)
+
+
 def format_reward(completions: Sequence[Any], format_pattern: str = THINK_THEN_ANSWER, **_: Any) -> list[float]:
     """1 if the whole completion matches the regular expression."""
     return [float(bool(re.fullmatch(format_pattern, whole_text(one).strip(), re.DOTALL))) for one in completions]
@@ -58,5 +71,6 @@ BY_NAME: dict[str, Any] = {
     "math": math_answer,
     "exact_match": exact_match,
     "similarity": similarity,
+    "one_word": one_word,
     "format": format_reward,
 }

@@ -1,0 +1,2 @@
+# @package rollout
+reward_funcs: [one_word]
