@@ -15,7 +15,7 @@ import numpy as np
 
 from lightning_rollout import PolicyModule, RolloutCallback, RolloutDataModule, TransformersEngine
 from lightning_rollout.engines.spec import Result
-from lightning_rollout.engines.transformers_backend import TransformersBackend
+from lightning_rollout.engines.transformers.backend import TransformersBackend
 from tests import tiny
 
 GENERATIONS, PROMPT_TOKENS, COMPLETION_TOKENS = 8, 100, 256

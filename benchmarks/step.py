@@ -19,7 +19,7 @@ from benchmarks.random_models import SHAPES, save_random
 from benchmarks.tool_user import save_tool_user
 from benchmarks.workload import MODEL, Workload, build_prompts
 from lightning_rollout.data.sources import load_table
-from lightning_rollout.memory import CACHING_ALLOCATOR
+from lightning_rollout.utils.memory import CACHING_ALLOCATOR
 
 
 class Case(NamedTuple):

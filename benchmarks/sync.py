@@ -21,8 +21,8 @@ import torch
 from benchmarks.random_models import SHAPES, make_random
 from lightning_rollout import PolicyModule, RolloutCallback, RolloutDataModule
 from lightning_rollout.engines import make_engine
-from lightning_rollout.memory import release_cached_memory
-from lightning_rollout.training.strategies import world
+from lightning_rollout.strategies.kinds import world
+from lightning_rollout.utils.memory import release_cached_memory
 from tests import tiny
 from tests.strategies import make_strategy
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_rollout.engines.vllm_engine import CPU_DEFAULTS
+from lightning_rollout.engines.vllm.engine import CPU_DEFAULTS
 from lightning_rollout.rewards.builtin import similarity
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,12 +11,20 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_rollout.cluster.ray_engine import RayEngine
-from lightning_rollout.disk import DISK_REMEDY, is_full_disk
 from lightning_rollout.engines import Engine, make_engine
 from lightning_rollout.engines.fleet import Fleet
+from lightning_rollout.engines.ray.engine import RayEngine
 from lightning_rollout.errors import require_count
-from lightning_rollout.preflight import (
+from lightning_rollout.monitoring.reporter import Reporter
+from lightning_rollout.records import Sampling
+from lightning_rollout.rewards.functions import RewardFuncs, RewardWeights, make_rewards
+from lightning_rollout.rewards.scorer import Scorer
+from lightning_rollout.rollout.coordinator import Generation, Turn
+from lightning_rollout.rollout.feedback import Serving
+from lightning_rollout.rollout.loaders import Rollouts
+from lightning_rollout.rollout.schedule import Schedule, Shape
+from lightning_rollout.rollout.staleness import StalenessScheduler
+from lightning_rollout.run.preflight import (
     check_ranks,
     check_sampling,
     check_scheduling,
@@ -25,24 +33,17 @@ from lightning_rollout.preflight import (
     fit_lengths,
     sequences_at_once,
 )
-from lightning_rollout.records import Sampling
-from lightning_rollout.rewards.functions import RewardFuncs, RewardWeights, make_rewards
-from lightning_rollout.rewards.scorer import Scorer
-from lightning_rollout.training.checkpoints import load_without_a_shared_disk, rewind_to_last_update, save_atomically
+from lightning_rollout.run.settings import run_settings
+from lightning_rollout.run.state import RunState
+from lightning_rollout.strategies.checkpoints import load_without_a_shared_disk, rewind_to_last_update, save_atomically
+from lightning_rollout.strategies.kinds import prepare_strategy, uses_deepspeed
+from lightning_rollout.strategies.signals import Requeue, save_and_requeue, take_over_signals, users_handlers
 from lightning_rollout.training.experience import ExperienceMaker
-from lightning_rollout.training.generation import Generation, Turn
-from lightning_rollout.training.loaders import Rollouts
-from lightning_rollout.training.policy_setup import Policy
-from lightning_rollout.training.reporter import Reporter
-from lightning_rollout.training.schedule import Schedule, Shape
-from lightning_rollout.training.serving import Serving
-from lightning_rollout.training.settings import described_arguments, run_settings
-from lightning_rollout.training.state import RunState
-from lightning_rollout.training.strategies import prepare_strategy, uses_deepspeed
-from lightning_rollout.training.termination import Requeue, save_and_requeue, take_over_signals, users_handlers
-from lightning_rollout.training.window import Window
+from lightning_rollout.training.policy import Policy
+from lightning_rollout.utils.disk import DISK_REMEDY, is_full_disk
+from lightning_rollout.utils.plain_data import described_arguments
+from lightning_rollout.workflows.episode_runner import EpisodeRunner, Workflow
 from lightning_rollout.workflows.generate import Limits
-from lightning_rollout.workflows.player import Player, Workflow
 from lightning_rollout.workflows.tool_runner import Tool
 from lightning_rollout.workflows.tools import EnvironmentFactory
 
@@ -141,8 +142,8 @@ class RolloutCallback(Callback):
         limits = Limits(max_turns, max_context_length, tool_timeout, episode_timeout, max_failure_ratio)
         rewards = make_rewards(reward_funcs, reward_weights)
         self._scorer = Scorer(rewards, reward_timeout, isolate, max_failure_ratio, reward_workers)
-        self._player = Player(workflow, tools, environment_factory, limits, isolate)
-        self._scorer.choose_main_reward(main_reward, self._player.gives_rewards, pass_reward)
+        self._runner = EpisodeRunner(workflow, tools, environment_factory, limits, isolate)
+        self._scorer.choose_main_reward(main_reward, self._runner.gives_rewards, pass_reward)
         self._reporter = Reporter(max_logprob_gap, pass_reward, log_completions_every_n_steps)
         self.generation: Generation | None = None  # from `setup` on
         self._serving: Serving | None = None
@@ -156,7 +157,7 @@ class RolloutCallback(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Everything that can be wrong with the input is found here, before an engine starts."""
-        data = checked_data(trainer, stage, self._scorer, self._player)
+        data = checked_data(trainer, stage, self._scorer, self._runner)
         prepare_strategy(trainer)
         save_atomically(trainer.strategy)
         load_without_a_shared_disk(trainer.strategy)
@@ -164,23 +165,23 @@ class RolloutCallback(Callback):
         policy = Policy(trainer, pl_module, self.replay_routing)
         if stage == "fit":
             self._scorer.keep_to(data.tables["train"])
-            rewarded = bool(self._scorer.rewards or self._player.gives_rewards)
+            rewarded = bool(self._scorer.rewards or self._runner.gives_rewards)
             check_training(data, policy, rewarded, self.num_generations, self.max_staleness)
         if policy.reference_service:
             policy.reference_service.check(self.sampling, policy.codec.tokenizer)
         completion = max(self.sampling.max_tokens, self.val_sampling.max_tokens)
-        max_model_len = fit_lengths(data, stage, policy, self._player, self.engine, completion)
+        max_model_len = fit_lengths(data, stage, policy, self._runner, self.engine, completion)
         self.sampling, self.val_sampling = (
-            replace(sampling, stop_ids=self._player.renderer.stop_ids)
+            replace(sampling, stop_ids=self._runner.renderer.stop_ids)
             for sampling in (self.sampling, self.val_sampling)
         )
         seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
         overlaps = isinstance(self.engine, Fleet)
-        window = Window(self.max_staleness, self.prompts_ahead, overlaps) if self.max_staleness else None
+        window = StalenessScheduler(self.max_staleness, self.prompts_ahead, overlaps) if self.max_staleness else None
         sequences = sequences_at_once(
             trainer, data, self.engine, window, self.num_generations, self.val_num_generations
         )
-        parts = (policy, self.engine, self._player, self._scorer)
+        parts = (policy, self.engine, self._runner, self._scorer)
         generation = Generation(trainer, *parts, max_model_len, self.offload, self.replay_routing, sequences)
         maker = ExperienceMaker(trainer, policy, self.sampling, data.max_tokens_per_microbatch)
         self._trainer, self.generation = trainer, generation

@@ -16,11 +16,11 @@ from lightning_rollout.data.keys import digest, prompt_digest
 from lightning_rollout.data.order import PromptOrder
 from lightning_rollout.data.sets import Sets, load_sets
 from lightning_rollout.data.sources import Table
+from lightning_rollout.endpoint.settings import Endpoint
 from lightning_rollout.errors import InputError, require_count
-from lightning_rollout.proxy.endpoint import Endpoint
 from lightning_rollout.records import Prompt
-from lightning_rollout.training.loaders import EvaluationLoader, FeedbackLoader, PromptLoader, Rollouts, TrainingLoader
-from lightning_rollout.training.settings import described_arguments
+from lightning_rollout.rollout.loaders import EvaluationLoader, FeedbackLoader, PromptLoader, Rollouts, TrainingLoader
+from lightning_rollout.utils.plain_data import described_arguments
 
 
 class RolloutDataModule(LightningDataModule):

@@ -16,11 +16,11 @@ from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.policy.loading import ModelSource, load_tokenizer
 from lightning_rollout.policy.logprobs import token_logprobs, token_values
 from lightning_rollout.records import ExperienceBatch, MicroBatch
+from lightning_rollout.strategies.saving import save_pretrained
+from lightning_rollout.strategies.sharding import shard_model
 from lightning_rollout.training.arguments import require_stored, stored_arguments, tokenizer_digest
 from lightning_rollout.training.backward import accumulate_gradients
 from lightning_rollout.training.lazy_model import LazyModelModule
-from lightning_rollout.training.saving import save_pretrained
-from lightning_rollout.training.sharding import shard_model
 from lightning_rollout.weights.export import unwrap
 
 _SCHEDULES = {

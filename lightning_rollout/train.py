@@ -19,9 +19,9 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 
 from lightning_rollout.cli.launch import run_name, with_demo
-from lightning_rollout.disk import naming_full_disk, set_aside
 from lightning_rollout.errors import InputError, RolloutError, with_notes
-from lightning_rollout.redaction import move_secrets, without_secrets
+from lightning_rollout.utils.disk import naming_full_disk, set_aside
+from lightning_rollout.utils.redaction import move_secrets, without_secrets
 
 OmegaConf.register_new_resolver("run_name", run_name, replace=True)
 

@@ -14,7 +14,7 @@ from lightning_rollout import TransformersEngine
 from lightning_rollout.chat.codec import BREAK, Codec
 from lightning_rollout.chat.renderer import ChatFormat, Renderer
 from lightning_rollout.records import Completion, Sampling
-from lightning_rollout.workflows.speaker import Speaker, read_input
+from lightning_rollout.workflows.chat_completer import ChatCompleter, read_input
 from tests import tiny
 from tests.runs import fit, make_module
 
@@ -64,7 +64,7 @@ class Scripted:
 
     def __init__(self, renderer):
         self.renderer, self.tokenizer = renderer, renderer.codec.tokenizer
-        self._speaker = Speaker(renderer, self._sample, Sampling(4096), 1 << 20)
+        self._speaker = ChatCompleter(renderer, self._sample, Sampling(4096), 1 << 20)
 
     def reply(self, prompt, text, tools=(), **options):
         self._ids = sampled(self.tokenizer, text)

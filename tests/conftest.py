@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from lightning_rollout import TransformersEngine, VLLMEngine
-from lightning_rollout.memory import release_cached_memory
+from lightning_rollout.utils.memory import release_cached_memory
 from tests import tiny
 
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # on a GPU, the fp32 comparisons need more than TF32

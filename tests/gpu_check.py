@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from lightning_rollout import TransformersEngine, VLLMEngine
-from lightning_rollout.memory import use_expandable_segments
+from lightning_rollout.utils.memory import use_expandable_segments
 from tests import stub_gpu
 from tests.gpu import ON_THE_STUB, engines, example, gradients, sharding, training, transport
 

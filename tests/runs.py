@@ -3,7 +3,7 @@
 import lightning as L
 
 from lightning_rollout import PolicyModule, RolloutCallback, RolloutDataModule
-from lightning_rollout.training.strategies import shards_weights, uses_deepspeed
+from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
 from tests import tiny
 
 

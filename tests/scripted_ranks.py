@@ -25,7 +25,7 @@ from lightning_rollout import (
 from lightning_rollout.data.packing import pack
 from lightning_rollout.errors import RolloutError
 from lightning_rollout.records import Request, Sampling
-from lightning_rollout.training import sharding
+from lightning_rollout.strategies import sharding
 from lightning_rollout.weights.export import Export
 from lightning_rollout.weights.staging import WeightSender
 from tests import strategies, tiny

@@ -13,8 +13,8 @@ from lightning_rollout.algorithms.kl import KL_ESTIMATORS, adapted
 from lightning_rollout.algorithms.losses import value_loss
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.errors import InputError
+from lightning_rollout.monitoring.metrics import pass_at_k
 from lightning_rollout.records import Completion, Episode, Sampling
-from lightning_rollout.training.metrics import pass_at_k
 
 quick = settings(derandomize=True, deadline=None, database=None)
 REWARDS = st.floats(-100, 100, width=32)

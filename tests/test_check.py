@@ -8,7 +8,7 @@ import pytest
 
 from lightning_rollout.cli.check import check
 from lightning_rollout.cli.memory_plan import engine_plan, trainer_plan
-from lightning_rollout.engines.process import EngineProcess
+from lightning_rollout.engines.process.client import EngineProcess
 from lightning_rollout.errors import InputError, RewardError
 from lightning_rollout.train import assemble
 from tests import tiny

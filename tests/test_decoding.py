@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from lightning_rollout.engines.decoding import Job, _invert, decode
-from lightning_rollout.engines.kv_cache import group_attention
+from lightning_rollout.engines.transformers.decoding import Job, _invert, decode
+from lightning_rollout.engines.transformers.kv_cache import group_attention
 from lightning_rollout.records import Request, Sampling
 from tests import tiny
 

@@ -14,8 +14,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning_rollout.cli.folder import checkpoint_to_resume, claimed
 from lightning_rollout.cli.launch import run_name, with_demo
 from lightning_rollout.errors import InputError
-from lightning_rollout.redaction import move_secrets
-from lightning_rollout.training.termination import Requeue
+from lightning_rollout.strategies.signals import Requeue
+from lightning_rollout.utils.redaction import move_secrets
 from tests import tiny
 from tests.configs import settings_of
 from tests.runs import fit

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.policy.logprobs import padded_inputs
 from lightning_rollout.records import Completion, Sampling
-from lightning_rollout.training.balancing import assign
+from lightning_rollout.rollout.balancing import assign
 
 # So few kinds of token that prefixes, repeats and prompts that continue other prompts are common.
 TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=6)

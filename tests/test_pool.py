@@ -6,10 +6,10 @@ from collections import Counter
 import lightning as L
 import pytest
 
-from lightning_rollout import retries
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.errors import EngineError, PassingError
 from lightning_rollout.records import Request, Sampling
+from lightning_rollout.utils import retries
 from tests import tiny
 from tests.runs import fit
 

@@ -15,7 +15,7 @@ import torch
 
 from lightning_rollout import TransformersEngine, VLLMEngine
 from lightning_rollout.engines import make_engine
-from lightning_rollout.engines.process import engine_environment
+from lightning_rollout.engines.process.client import engine_environment
 from lightning_rollout.errors import EngineError, InputError
 from lightning_rollout.records import Request, Sampling
 from tests import tiny

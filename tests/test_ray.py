@@ -15,9 +15,9 @@ import ray
 import torch
 
 from lightning_rollout import RayEngine, RayReference, RayRewardModel, RewardModel, TransformersEngine, make_algorithm
-from lightning_rollout.cluster.ray_engine import RayReplica
+from lightning_rollout.engines.ray.engine import RayReplica
+from lightning_rollout.engines.services import RunContext
 from lightning_rollout.errors import EngineError
-from lightning_rollout.services import Site
 from tests import strategies, tiny
 from tests.runs import fit, make_module
 from tests.servers import free_port, two_ray_nodes
@@ -177,7 +177,7 @@ def test_trainers_on_two_machines_match_one_process_with_colocated_engines_and_w
 def test_a_frozen_model_for_which_ray_has_no_gpu_is_an_error(address, model_folder):
     reference, gpu = RayReference(model_folder, address, timeout=2), torch.device("cuda", 0)
     with closing(reference), pytest.raises(EngineError, match="It needs 1 GPUs, and Ray has 0 free"):
-        reference.start(Site(gpu, [gpu], None, None, None))
+        reference.start(RunContext(gpu, [gpu], None, None, None))
 
 
 def test_colocated_engines_under_ray_train(address, tmp_path):

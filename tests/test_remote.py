@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_rollout import RemoteEngine, RemoteReference, make_algorithm, retries
 from lightning_rollout.errors import EngineError, InputError
-from lightning_rollout.http_client import HttpClient
+from lightning_rollout.utils.http_client import HttpClient
 from tests import tiny
 from tests.runs import fit, make_module
 from tests.servers import free_port, vllm_serve

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
+from lightning_rollout.monitoring.report.history import History
+from lightning_rollout.monitoring.report.page import write_page
 from lightning_rollout.records import Episode, Group, Prompt
-from lightning_rollout.report.history import History
-from lightning_rollout.report.page import write_page
 from tests import tiny
 from tests.runs import fit
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lightning_rollout import TransformersEngine, VLLMEngine
-from lightning_rollout.engines.process import EngineProcess
+from lightning_rollout.engines.process.client import EngineProcess
 from lightning_rollout.errors import EngineError
 from lightning_rollout.records import Sampling
 from tests import tiny

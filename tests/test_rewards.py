@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_rollout.background import BackgroundLoop
 from lightning_rollout.errors import InputError, RewardError
 from lightning_rollout.records import Completion, Episode, Group, Prompt
 from lightning_rollout.rewards import exact_match, format_reward, one_word, similarity
 from lightning_rollout.rewards.functions import make_rewards
 from lightning_rollout.rewards.scorer import Scorer
+from lightning_rollout.utils.background import BackgroundLoop
 from tests.runs import fit
 
 CHAT = [{"role": "user", "content": "?"}]

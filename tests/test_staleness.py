@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_rollout import make_algorithm
 from lightning_rollout.errors import InputError, LogprobGapError
-from lightning_rollout.training.window import Window
+from lightning_rollout.rollout.staleness import StalenessScheduler
 from lightning_rollout.weights.export import Export
 from tests import tiny
 from tests.runs import Recorder, fit, make_module
@@ -44,7 +44,7 @@ class TimedTurn:
     st.booleans(),
 )
 def test_no_prompt_is_too_old_dropped_or_trained_twice(durations, bound, ahead, sizes, overlaps):
-    window, turn, trained = Window(bound, ahead, overlaps), TimedTurn(durations), []
+    window, turn, trained = StalenessScheduler(bound, ahead, overlaps), TimedTurn(durations), []
     for turn.rollout in range(12):
         size = sizes[turn.rollout % len(sizes)]
         taken, _ = window.take(turn, lambda place: place, 0, size)
@@ -55,7 +55,7 @@ def test_no_prompt_is_too_old_dropped_or_trained_twice(durations, bound, ahead, 
 
 
 def test_a_slow_prompt_does_not_hold_up_the_rollouts_that_can_do_without_it():
-    window, turn = Window(2, None, overlaps=False), TimedTurn([1000, *[1] * 99])
+    window, turn = StalenessScheduler(2, None, overlaps=False), TimedTurn([1000, *[1] * 99])
     for turn.rollout, expected in enumerate([[1, 2], [3, 4], [0, 5]]):
         assert window.take(turn, lambda place: place, 0, 2)[0] == expected
         assert (turn.now < 1000) == (0 not in expected)

@@ -13,9 +13,9 @@ import httpx
 import numpy as np
 import pytest
 
+from lightning_rollout.endpoint.guard import Refusal
+from lightning_rollout.endpoint.store import Store
 from lightning_rollout.errors import InputError, StoreError
-from lightning_rollout.proxy.guard import Refusal
-from lightning_rollout.proxy.store import Store
 from lightning_rollout.records import Completion, Images
 from tests.servers import free_port
 from tests.serving import Outside, serve, wait_for

@@ -7,9 +7,10 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from lightning_rollout.engines import remote_server, vllm_engine
+from lightning_rollout.engines.remote import server as remote_server
 from lightning_rollout.engines.sizing import Workload, sized_arguments
 from lightning_rollout.engines.spec import sampling_arguments
+from lightning_rollout.engines.vllm import engine as vllm_engine
 from lightning_rollout.records import Request, Sampling
 from tests.vllm_wheel import ROOT, find, members, parameters, sources, text, wheel
 

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from lightning_rollout import RemoteReference, make_algorithm
-from lightning_rollout.background import BackgroundLoop
-from lightning_rollout.engines.remote_nccl import NcclGroups
-from lightning_rollout.engines.remote_server import Server
+from lightning_rollout.engines.remote.nccl import NcclGroups
+from lightning_rollout.engines.remote.server import Server
+from lightning_rollout.engines.services import RunContext
 from lightning_rollout.errors import EngineError
-from lightning_rollout.http_client import HttpClient
-from lightning_rollout.services import Site
+from lightning_rollout.utils.background import BackgroundLoop
+from lightning_rollout.utils.http_client import HttpClient
 from tests import tiny
 from tests.runs import fit, make_module
 
@@ -47,11 +47,13 @@ class StuckSender:
 
 
 def test_a_refused_update_ends_its_broadcast(monkeypatch):
-    monkeypatch.setitem(sys.modules, "lightning_rollout.weights.vllm_transfer", SimpleNamespace(NcclSender=StuckSender))
+    monkeypatch.setitem(
+        sys.modules, "lightning_rollout.engines.vllm.nccl_sender", SimpleNamespace(NcclSender=StuckSender)
+    )
     with HTTPServer(("127.0.0.1", 0), RefusesUpdates) as http, closing(BackgroundLoop()) as loop:
         threading.Thread(target=http.serve_forever, daemon=True).start()
         server = Server(HttpClient(f"http://127.0.0.1:{http.server_port}", None), "any", {"world_size": 1})
-        groups = NcclGroups(Site(tiny.CPU, [tiny.CPU], loop, None, None), seconds=600)
+        groups = NcclGroups(RunContext(tiny.CPU, [tiny.CPU], loop, None, None), seconds=600)
         (load,) = groups.send((server,), SimpleNamespace(contents=[("weight", (1,), torch.float32)]))
         assert "update_weights answered 400" in str(load.exception())
         loop.run(server.client.close())

@@ -15,11 +15,11 @@ from lightning_rollout.cli.memory_plan import STAYS_WHILE_GENERATING, engine_pla
 from lightning_rollout.cli.trial import try_rewards
 from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.engines import Engine
-from lightning_rollout.memory import gibibytes
 from lightning_rollout.records import Prompt
-from lightning_rollout.training.generation import Generation
+from lightning_rollout.rollout.coordinator import Generation
 from lightning_rollout.training.lazy_model import LazyModelModule
 from lightning_rollout.training.memory_plan import Plan
+from lightning_rollout.utils.memory import gibibytes
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}  # a terminal obeys them
 _MAIN_SETTINGS = (
@@ -49,7 +49,7 @@ def check(trainer: Trainer, model: LightningModule, data: RolloutDataModule, rol
         for first in list(sets.values())[:1]:
             _show("The first prompt", _rendered(first[0], generation).split("\n"))
         _show("Tokens in a prompt", [_lengths(name, prompts) for name, prompts in sets.items() if prompts[0].token_ids])
-        trial = (generation.policy.codec, generation.player.has_environments)
+        trial = (generation.policy.codec, generation.runner.has_environments)
         for name, prompts in sets.items():
             _show(f"Rewards on {name} row {prompts[0].index + 1}", try_rewards(generation.scorer, prompts[0], *trial))
         _show("Memory for each device, estimated", list(_memory(trainer, data, rollout, generation)))
@@ -66,7 +66,7 @@ def _show(heading: str, lines: list[str]) -> None:
 def _rendered(prompt: Prompt, generation: Generation) -> str:
     if not prompt.token_ids:
         return f"The workflow makes it from the row {prompt.columns!r:.2000}"
-    opening = generation.player.first_opening(prompt)
+    opening = generation.runner.first_opening(prompt)
     ids = opening.images.compact_ids if opening.images else opening.token_ids
     return str(generation.policy.codec.tokenizer.decode(list(ids)))
 

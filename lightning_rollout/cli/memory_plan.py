@@ -9,7 +9,8 @@ from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.engines.base import DTYPES, Engine
 from lightning_rollout.engines.sizing import kv_token_bytes
 from lightning_rollout.policy.activations import estimated_bytes
-from lightning_rollout.training.generation import Generation
+from lightning_rollout.rollout.coordinator import Generation
+from lightning_rollout.strategies.kinds import engine_dtype, shards_weights
 from lightning_rollout.training.memory_plan import (
     CPU_TOKENS,
     Plan,
@@ -18,7 +19,6 @@ from lightning_rollout.training.memory_plan import (
     state_plan,
     tokens_that_fit,
 )
-from lightning_rollout.training.strategies import engine_dtype, shards_weights
 from lightning_rollout.weights.export import Export, unwrap
 from lightning_rollout.weights.staging import BUFFERS
 

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from transformers.utils.logging import disable_progress_bar as hide_transformers_bars
 from typing_extensions import override
 
-from lightning_rollout.disk import set_aside
+from lightning_rollout.utils.disk import set_aside
 
 
 def calm_console() -> None:

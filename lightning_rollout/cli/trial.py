@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import torch
 
-from lightning_rollout.background import BackgroundLoop
 from lightning_rollout.chat.codec import Codec, encode_rendered
+from lightning_rollout.engines.services import RunContext, Service
 from lightning_rollout.records import Completion, Episode, Group, Prompt
 from lightning_rollout.rewards.answers import answer_of
 from lightning_rollout.rewards.scorer import Scorer
-from lightning_rollout.services import Service, Site
+from lightning_rollout.utils.background import BackgroundLoop
 
 _WRONG = "I do not know."
 
@@ -30,7 +30,7 @@ def try_rewards(scorer: Scorer, prompt: Prompt, codec: Codec, has_environments: 
         cleanup.callback(loop.call, scorer.close)
         for reward in rewards:
             if isinstance(reward.func, Service):
-                cleanup.enter_context(closing(reward.func)).start(Site(cpu, [cpu], loop, None, codec.tokenizer))
+                cleanup.enter_context(closing(reward.func)).start(RunContext(cpu, [cpu], loop, None, codec.tokenizer))
         loop.run(scorer.score(group, state, loop.run_in_caller))
     scorer.review()
     lines = []

@@ -4,8 +4,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from lightning_rollout.engines.base import Engine
-from lightning_rollout.engines.transformers_engine import TransformersEngine
-from lightning_rollout.engines.vllm_engine import VLLMEngine
+from lightning_rollout.engines.transformers.engine import TransformersEngine
+from lightning_rollout.engines.vllm.engine import VLLMEngine
 from lightning_rollout.errors import InputError
 
 __all__ = ["Engine", "TransformersEngine", "VLLMEngine", "make_engine"]

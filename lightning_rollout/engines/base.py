@@ -12,13 +12,13 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from lightning_rollout.engines.process import EngineProcess, engine_environment
+from lightning_rollout.engines.process.client import EngineProcess, engine_environment
 from lightning_rollout.engines.sizing import MOST_SEQUENCES, Workload, kv_token_bytes
 from lightning_rollout.engines.spec import ModelSpec, Watch
 from lightning_rollout.errors import EngineError, EngineLostError, InputError, require_count, require_positive
-from lightning_rollout.memory import free_bytes, gibibytes
-from lightning_rollout.ranks import Ranks
 from lightning_rollout.records import Completion, Request
+from lightning_rollout.utils.memory import free_bytes, gibibytes
+from lightning_rollout.utils.ranks import Ranks
 from lightning_rollout.weights.export import Adapter, Export
 from lightning_rollout.weights.shards import Shard
 from lightning_rollout.weights.staging import BUFFERS, WeightSender

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from lightning_rollout.engines.base import DTYPES, check_transfer
+from lightning_rollout.engines.services import RunContext
 from lightning_rollout.engines.spec import ModelSpec, Watch
 from lightning_rollout.errors import EngineError, InputError, require_count
 from lightning_rollout.records import Completion, Request
-from lightning_rollout.services import Site
 from lightning_rollout.weights.filling import Buckets
 
 
@@ -68,7 +68,7 @@ class Fleet(ABC):
         self.dtype, self.buffer_bytes = DTYPES[dtype] if dtype else None, buffer_bytes
 
     @abstractmethod
-    def open(self, spec: ModelSpec, site: Site) -> None:
+    def open(self, spec: ModelSpec, context: RunContext) -> None:
         """Before any replica."""
 
     @abstractmethod

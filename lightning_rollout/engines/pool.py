@@ -14,7 +14,7 @@ import numpy as np
 from lightning_rollout.engines.spec import Watch
 from lightning_rollout.errors import EngineError, EngineLostError, PassingError
 from lightning_rollout.records import Completion, Request, derive_seed
-from lightning_rollout.retries import with_retries
+from lightning_rollout.utils.retries import with_retries
 
 _CROWD = 64  # an engine this far ahead of another is not worth its cached prefix
 _INTERRUPT_AGAIN = 0.1  # a request may still have been on its way

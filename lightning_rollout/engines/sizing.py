@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lightning_rollout.errors import EngineError
-from lightning_rollout.memory import gibibytes
+from lightning_rollout.utils.memory import gibibytes
 
 _FEWEST_SEQUENCES, MOST_SEQUENCES = 16, 1024
 _MOST_WITH_RECURRENT_STATE = 256  # vLLM refuses to start unless its cache has a state for each

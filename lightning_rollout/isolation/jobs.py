@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from lightning_rollout.lookup import USER_FILE
+from lightning_rollout.utils.lookup import USER_FILE
 
 _HOOKS = ("log_metric", "log_extra")  # of a reward
 _LIBRARY_FOLDERS = (*site.getsitepackages(), site.getusersitepackages())

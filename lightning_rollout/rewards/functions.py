@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from lightning_rollout.errors import InputError, did_you_mean
-from lightning_rollout.lookup import find
 from lightning_rollout.records import WORKFLOW_SCORE
 from lightning_rollout.rewards.builtin import BY_NAME, math_answer
 from lightning_rollout.rewards.calling import (
@@ -20,6 +19,7 @@ from lightning_rollout.rewards.calling import (
     VerlReward,
 )
 from lightning_rollout.rewards.model import RewardModel
+from lightning_rollout.utils.lookup import find
 
 RewardFunc = str | Callable[..., Any]
 RewardFuncs = RewardFunc | Sequence[RewardFunc] | Mapping[str, RewardFunc | Sequence[RewardFunc]]

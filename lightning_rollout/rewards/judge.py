@@ -10,12 +10,12 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_rollout.chat.messages import text_of
+from lightning_rollout.engines.services import RunContext, Service
 from lightning_rollout.errors import EngineError, InputError, RewardError, require_count
-from lightning_rollout.http_client import HttpClient
 from lightning_rollout.records import as_json
-from lightning_rollout.retries import with_retries
 from lightning_rollout.rewards.answers import accepted_answers
-from lightning_rollout.services import Service, Site
+from lightning_rollout.utils.http_client import HttpClient
+from lightning_rollout.utils.retries import with_retries
 
 _INSTRUCTIONS = (
     "You grade a response. The user's message is JSON that holds it with its prompt, and perhaps a reference answer. "
@@ -62,9 +62,9 @@ class Judge(Service):
         self._options = {"temperature": 0, "max_completion_tokens": 1024} | options
 
     @override
-    def start(self, site: Site) -> None:
-        self._loop = site.loop
-        self._model = self._model or site.loop.submit(with_retries(self._client.first_model)).result()["id"]
+    def start(self, context: RunContext) -> None:
+        self._loop = context.loop
+        self._model = self._model or context.loop.submit(with_retries(self._client.first_model)).result()["id"]
 
     @override
     def close(self) -> None:

@@ -12,14 +12,14 @@ from functools import partial
 from typing import Any
 
 from lightning_rollout.errors import InputError, RewardError, did_you_mean, require_count, require_positive
-from lightning_rollout.failures import Failures
 from lightning_rollout.isolation.jobs import pack_job
 from lightning_rollout.isolation.workers import Workers
-from lightning_rollout.lookup import is_async
 from lightning_rollout.records import WORKFLOW_SCORE, Episode, Group
 from lightning_rollout.rewards.calling import BuiltinReward, Reward, Rows
 from lightning_rollout.rewards.model import RewardModel
 from lightning_rollout.rewards.time_limit import OutOfTime, call_with_time_limit
+from lightning_rollout.utils.failures import Failures
+from lightning_rollout.utils.lookup import is_async
 
 RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
 _GROUPS_BEFORE_WARNING = 16

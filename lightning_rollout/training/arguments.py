@@ -11,8 +11,8 @@ from lightning_rollout.algorithms import PolicyGradient
 from lightning_rollout.data.keys import digest
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy.fingerprint import vocabulary_digest
-from lightning_rollout.redaction import is_secret
-from lightning_rollout.training.settings import describe, is_plain
+from lightning_rollout.utils.plain_data import describe, is_plain
+from lightning_rollout.utils.redaction import is_secret
 from lightning_rollout.weights.export import peel, unwrap
 
 _NOT_STORED = "not_stored"

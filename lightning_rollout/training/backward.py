@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_rollout.errors import InputError
 from lightning_rollout.records import ExperienceBatch, MicroBatch
-from lightning_rollout.training.strategies import uses_deepspeed
+from lightning_rollout.strategies.kinds import uses_deepspeed
 
 
 def accumulate_gradients(

@@ -15,9 +15,9 @@ from lightning_rollout.algorithms.kl import adapted
 from lightning_rollout.data.packing import Sample, chains, filler, pack
 from lightning_rollout.policy.logprobs import token_logprobs, token_values, uses_trees
 from lightning_rollout.records import Completion, ExperienceBatch, Group, MicroBatch, Sampling
+from lightning_rollout.strategies.kinds import world
 from lightning_rollout.training.memory_plan import choose_token_budget
-from lightning_rollout.training.policy_setup import Policy
-from lightning_rollout.training.strategies import world
+from lightning_rollout.training.policy import Policy
 
 _Piece = tuple[Trace, slice]  # some of an episode's sampled tokens
 _ENOUGH_FOR_A_CPU = 1000  # tokens in a pass: more would only spill out of its caches

@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from lightning_rollout.policy.fingerprint import Fingerprint, fingerprint
 from lightning_rollout.policy.loading import ModelSource, adds_nothing_at_first
-from lightning_rollout.training.strategies import shards_weights
+from lightning_rollout.strategies.kinds import shards_weights
 
 
 class Origin(NamedTuple):

@@ -8,13 +8,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from torch import nn
 
-from lightning_rollout.memory import free_bytes, gibibytes
 from lightning_rollout.policy.activations import measured_bytes
 from lightning_rollout.policy.head import SLAB_BYTES
 from lightning_rollout.policy.layers import decoder_layers, is_checkpointed
-from lightning_rollout.training.offload import local, optimized
-from lightning_rollout.training.policy_setup import Policy
-from lightning_rollout.training.strategies import shards_weights, uses_deepspeed, world
+from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed, world
+from lightning_rollout.strategies.offload import local, optimized
+from lightning_rollout.training.policy import Policy
+from lightning_rollout.utils.memory import free_bytes, gibibytes
 from lightning_rollout.weights.export import unwrap
 from lightning_rollout.weights.shards import Layout
 

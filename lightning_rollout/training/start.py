@@ -7,8 +7,8 @@ from torch import nn
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy.fingerprint import Fingerprint, fingerprint
 from lightning_rollout.policy.loading import ModelSource, leaves_base_alone
+from lightning_rollout.strategies.sharding import is_sharded
 from lightning_rollout.training.lazy_model import LazyModelModule
-from lightning_rollout.training.sharding import is_sharded
 
 
 class Start:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_rollout.chat.formats import content_with_calls
 from lightning_rollout.errors import InputError
-from lightning_rollout.lookup import find
+from lightning_rollout.utils.lookup import find
 from lightning_rollout.workflows.calling import call, call_alone
 from lightning_rollout.workflows.generate import Generate
 

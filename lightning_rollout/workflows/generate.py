@@ -19,7 +19,7 @@ from lightning_rollout.errors import (
 )
 from lightning_rollout.records import Episode, Messages, Schema, Verbatim, derive_seed
 from lightning_rollout.workflows.calling import describe
-from lightning_rollout.workflows.speaker import Input, Speaker, read_input
+from lightning_rollout.workflows.chat_completer import ChatCompleter, Input, read_input
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,14 @@ class Generate:
 
     def __init__(
         self,
-        speaker: Speaker,
+        completer: ChatCompleter,
         opening: Messages,
         tools: Sequence[Schema],
         seed: int,
         sampling_seed: int,
         limits: Limits,
     ) -> None:
-        self.speaker, self.tools, self.seed, self.limits = speaker, tools, seed, limits
+        self.completer, self.tools, self.seed, self.limits = completer, tools, seed, limits
         self._open_with(opening)
         self.metrics: dict[str, float] = {}
         self.episode = Episode([], "", messages=[])
@@ -105,7 +105,7 @@ class Generate:
         schemas = [_schema(tool) for tool in tools]
         try:
             with self._clock_stopped():
-                reply = await self.speaker.reply(prompt, seed, schemas, max_tokens, stops, on_text)
+                reply = await self.completer.reply(prompt, seed, schemas, max_tokens, stops, on_text)
         except ContextFullError as error:
             episode.cut_short = True
             raise EpisodeOver(str(error)) from error
@@ -143,7 +143,7 @@ class Generate:
             start = next((place for place, one in enumerate(chat) if one["role"] == "assistant"), len(chat))
         episode.prompt = prompt if isinstance(prompt, str) else chat[:start] or None
         episode.text, episode.tools, episode.messages = reply.text, tools, [*chat[start:], dict(reply)]
-        episode.trl_thinking_key = self.speaker.renderer.reader.trl_thinking_key(bool(tools))
+        episode.trl_thinking_key = self.completer.renderer.reader.trl_thinking_key(bool(tools))
         if reply.verbatim:
             self._verbatim[thinking_of(reply), reply["content"]] = reply.verbatim
         episode.verbatim = {
@@ -155,11 +155,11 @@ class Generate:
     def _gap(self, reply: Reply) -> Sequence[int]:
         """The ids that the model read between its last reply and this one."""
         last, ids = self.episode.turns[-1], reply.completion.prompt_ids
-        sampled = self.speaker.renderer.reader.without_stop(last)
+        sampled = self.completer.renderer.reader.without_stop(last)
         gap, end = reply.prompt_gap, len(last.prompt_ids) + len(sampled)
         if list(ids[:end]) == [*last.prompt_ids, *sampled]:
             gap = ids[end:]
-        stop_ids = self.speaker.renderer.stop_ids
+        stop_ids = self.completer.renderer.stop_ids
         ends_twice = gap and gap[0] in stop_ids and len(sampled) < len(last.token_ids)
         return gap[1:] if gap and ends_twice else gap or ()
 

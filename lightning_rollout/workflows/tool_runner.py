@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_rollout.errors import WorkflowError
-from lightning_rollout.failures import Failures
 from lightning_rollout.isolation.jobs import pack_job
 from lightning_rollout.isolation.workers import Workers
-from lightning_rollout.lookup import is_async
+from lightning_rollout.utils.failures import Failures
+from lightning_rollout.utils.lookup import is_async
 from lightning_rollout.workflows.calling import call
 from lightning_rollout.workflows.generate import Limits
 

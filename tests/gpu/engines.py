@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 from lightning_rollout import TransformersEngine, VLLMEngine
-from lightning_rollout.memory import release_cached_memory
 from lightning_rollout.records import Sampling
+from lightning_rollout.utils.memory import release_cached_memory
 from tests import tiny
 from tests.gpu import MIB, ON_THE_STUB, require
 

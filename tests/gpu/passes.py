@@ -12,7 +12,7 @@ from lightning_rollout.policy.fusion import fuse_head
 from lightning_rollout.policy.logprobs import padded_inputs
 from lightning_rollout.records import Completion, Sampling
 from lightning_rollout.training.memory_plan import choose_token_budget
-from lightning_rollout.training.policy_setup import Policy
+from lightning_rollout.training.policy import Policy
 from tests import tiny
 from tests.gpu import require
 from tests.gpu.real_sizes import config_of, without_checks_of_values

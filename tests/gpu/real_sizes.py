@@ -59,9 +59,9 @@ def save_tokenizer(folder, texts):
 def without_checks_of_values():
     replacements = {
         "policy.prepare._agree": lambda *_: True,
-        "training.gradient_check._overflows": lambda *_: False,
-        "training.reporter.check_logprobs": lambda *_: {},
-        "training.reporter.token_metrics": lambda *_: {},
+        "monitoring.gradient_check._overflows": lambda *_: False,
+        "monitoring.reporter.check_logprobs": lambda *_: {},
+        "monitoring.reporter.token_metrics": lambda *_: {},
     }
     with ExitStack() as patches:
         for name, replacement in replacements.items():

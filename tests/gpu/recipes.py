@@ -29,9 +29,9 @@ from transformers import (
 )
 
 from lightning_rollout.engines import Engine
-from lightning_rollout.memory import release_cached_memory
-from lightning_rollout.ranks import Ranks
 from lightning_rollout.train import assemble
+from lightning_rollout.utils.memory import release_cached_memory
+from lightning_rollout.utils.ranks import Ranks
 from tests.configs import settings_of
 from tests.gpu import GIB, require
 from tests.gpu.example import gsm8k_lines
@@ -244,7 +244,7 @@ def first_of_eight_ranks():
     distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     with (
         mock.patch.dict("os.environ", NODE_RANK="0", LOCAL_RANK="0"),
-        mock.patch("lightning_rollout.ranks._team", lambda *_: Echo()),
+        mock.patch("lightning_rollout.utils.ranks._team", lambda *_: Echo()),
         # The checkpoint has this rank's shards alone.
         mock.patch("torch.distributed.checkpoint.state_dict_saver._DistWrapper", alone),
         mock.patch("torch.distributed.checkpoint.state_dict_loader._DistWrapper", alone),

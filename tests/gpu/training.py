@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from lightning_rollout import TransformersEngine
-from lightning_rollout.memory import release_cached_memory
+from lightning_rollout.utils.memory import release_cached_memory
 from tests import tiny
 from tests.gpu import MIB, ON_THE_STUB, require
 from tests.runs import fit, make_module
@@ -50,7 +50,7 @@ def check_accumulation(device):
     with tempfile.TemporaryDirectory() as folder, closing(TransformersEngine()) as engine:
         engine.start(tiny.make_model().to(device), 64)
         expected, staying = run()
-        with mock.patch("lightning_rollout.training.colocation.free_bytes", lambda _: 0):
+        with mock.patch("lightning_rollout.engines.placements.colocated.free_bytes", lambda _: 0):
             gradient, left = run()
     error = tiny.relative_error(gradient, expected)
     finding = f"{left} bytes of gradients stay, and their relative error is {error:.0e} (with room: {staying} stay)"

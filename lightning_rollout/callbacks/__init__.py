@@ -1,0 +1,1 @@
+"""Optional callbacks, which write a run's results."""

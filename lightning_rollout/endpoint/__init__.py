@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server through which agents are trained, and its store."""

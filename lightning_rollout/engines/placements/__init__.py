@@ -1,0 +1,1 @@
+"""Where engines run: on the trainer's own devices, or on others."""

@@ -1,0 +1,1 @@
+"""Engines and frozen models on Ray."""

@@ -1,0 +1,1 @@
+"""Stock `vllm serve` servers as engines, and other servers as references."""

@@ -1,0 +1,103 @@
+"""The vLLM engine, as the trainer configures it."""
+
+import shutil
+from collections.abc import Sequence
+from importlib.util import find_spec
+from inspect import signature
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from lightning_rollout.engines.base import Engine
+from lightning_rollout.engines.sizing import Workload, memory_share, sized_arguments
+from lightning_rollout.errors import InputError, require_count
+from lightning_rollout.utils.memory import CACHING_ALLOCATOR, gibibytes
+
+# Other values would give wrong logprobs, or workers that the weights do not reach.
+_FIXED_ARGUMENTS = {
+    "logprobs_mode": "processed_logprobs",
+    "worker_extension_cls": "lightning_rollout.engines.vllm.worker.StagingWorkerExtension",
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+}
+CPU_DEFAULTS = {
+    "enforce_eager": True,  # compiling takes minutes
+    "kv_cache_memory_bytes": 2 << 30,
+    "enable_lora": False,  # a merged adapter generates over three times as fast
+    "block_size": 32,  # prefixes are shared in whole blocks
+    "enable_chunked_prefill": False,  # the CPU build dies when it splits the prompt of a seeded request
+}
+GPU_DEFAULTS = {
+    "enable_sleep_mode": True,
+    "moe_backend": "triton",  # FlashInfer's kernels are downloaded when they are first used
+}
+_SHARED_BYTES = 256 << 20  # vLLM's largest queue between workers has ten chunks of 24 MiB
+
+
+class VLLMEngine(Engine):
+    """vLLM 0.32 to 0.36. Takes `Engine`'s arguments, and passes all others to vLLM's `AsyncEngineArgs`."""
+
+    name = "vLLM"
+    backend = "lightning_rollout.engines.vllm.backend:VLLMBackend"
+    memory_setting = "Set a lower `gpu_memory_utilization` or `kv_cache_memory_bytes` for the engine."
+
+    def __init__(self, **arguments: Any) -> None:
+        own = {name: arguments.pop(name) for name in signature(Engine).parameters if name in arguments}
+        super().__init__(**own)
+        if not find_spec("vllm"):
+            raise InputError("vLLM is not installed. Install the `vllm` extra, or use engine='transformers'.")
+        for name, value in _FIXED_ARGUMENTS.items():
+            if arguments.get(name, value) != value:
+                raise InputError(f"vLLM's `{name}` must stay {value!r}, not {arguments[name]!r}.")
+        self.engine_args, self.team_size = arguments, arguments.get("tensor_parallel_size", 1)
+        require_count("tensor_parallel_size", self.team_size)
+        if "max_model_len" in arguments:
+            require_count("max_model_len", arguments["max_model_len"])
+            self._fixed_model_len = arguments["max_model_len"]
+
+    @override
+    def backend_options(
+        self, device: torch.device, free_bytes: int, reserved_bytes: int, workload: Workload | None = None
+    ) -> dict[str, Any]:
+        if self.team_size > 1 and (free := shutil.disk_usage("/dev/shm").free) < _SHARED_BYTES:
+            raise InputError(
+                f"vLLM's workers need {_SHARED_BYTES >> 20} MiB in /dev/shm, which has {free >> 20} MiB free. "
+                "Give Docker `--shm-size=8g` or `--ipc=host`, or a Kubernetes pod an `emptyDir` in memory there."
+            )
+        given: dict[str, Any] = self.engine_args | _FIXED_ARGUMENTS
+        if device.type != "cuda":
+            return CPU_DEFAULTS | given
+        if workload is None:  # it has the device to itself
+            return GPU_DEFAULTS | given
+        total = torch.cuda.mem_get_info(device)[1]
+        share = given.get("gpu_memory_utilization") or memory_share(free_bytes, total, reserved_bytes)
+        sized = sized_arguments(workload, share * total, given)
+        options = GPU_DEFAULTS | sized | given | {"gpu_memory_utilization": share}
+        self.sizes = _in_words(options, total)
+        return options
+
+    @override
+    def environment(self, devices: Sequence[torch.device]) -> dict[str, str]:
+        defaults = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        # It never samples a request that has a seed, but would be compiled or downloaded to warm up.
+        defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+        if devices[0].type == "cpu":
+            defaults |= CACHING_ALLOCATOR
+            # Keeps the worker inside the engine core, which would otherwise take a processor core for itself.
+            defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+            if len(devices) > 1:  # by default each worker wants a NUMA node to itself
+                defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        return defaults | super().environment(devices)
+
+
+def _in_words(options: dict[str, Any], total: int) -> str:
+    parts = [f"vLLM runs up to {options['max_num_seqs']} sequences at once (`max_num_seqs`)"]
+    if graphs := options.get("max_cudagraph_capture_size"):
+        parts.append(f"with CUDA graphs of up to {graphs} tokens")
+    if cache := options.get("kv_cache_memory_bytes"):
+        parts.append(f"and has a KV cache of {gibibytes(cache)} (`kv_cache_memory_bytes`)")
+    else:
+        share = options["gpu_memory_utilization"]
+        parts.append(f"and fills {gibibytes(share * total)} (`gpu_memory_utilization={share:.2f}`)")
+    return ", ".join(parts) + "."

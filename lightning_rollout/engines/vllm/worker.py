@@ -1,0 +1,108 @@
+"""The worker extension through which weights enter vLLM. It runs in vLLM's worker process."""
+
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from lightning_rollout.engines.vllm import adapter
+from lightning_rollout.engines.vllm.load_plan import Contents, PlannedLoad
+from lightning_rollout.errors import EngineError
+from lightning_rollout.weights.broadcast import Channel
+from lightning_rollout.weights.staging import WeightReceiver
+
+
+def _repack_for_cpu_kernels(model: Any) -> None:
+    """The CPU kernels read packed weights, and vLLM's reload fails to pack these two kinds again, in silence."""
+    for layer in model.modules():
+        if isinstance(layer, ParallelLMHead) and layer.weight.numel():  # when tied to the embedding
+            layer.quant_method.process_weights_after_loading(layer)
+        elif hasattr(layer, "w13_weight") and isinstance(layer.quant_method, UnquantizedFusedMoEMethod):
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def _without_adapter_wrappers(names: set[str]) -> set[str]:
+    return {name.replace(".base_layer.", ".") for name in names}
+
+
+class StagingWorkerExtension:
+    """vLLM mixes this into its worker class."""
+
+    device: torch.device
+    rank: int
+    get_model: Any
+    model_config: Any
+    model_runner: Any
+    reload_weights: Any
+    _rollout_syncs = 0
+    _rollout_plan: PlannedLoad | None = None
+    _rollout_written: set[str] | None = None
+
+    def rollout_listen(self) -> str:
+        self._rollout_receiver: Any = WeightReceiver(self.device)
+        return str(self._rollout_receiver.address)
+
+    def rollout_accept(self) -> None:
+        self._rollout_receiver.accept()
+
+    def rollout_join(self, host: str, port: int, first_rank: int, size: int, seconds: float) -> None:
+        self._rollout_receiver = Channel.join(host, port, first_rank + self.rank, size, seconds, self.device)
+
+    def rollout_load_weights(self) -> None:
+        with self._rollout_receiver.hanging_up_on_error():
+            model = self.get_model()
+            written = self._rollout_reload(model)
+            # A quantised model has scales that vLLM computes itself.
+            if written is not None and not self._rollout_plan and self.model_config.quantization is None:
+                names = {name for name, _ in model.named_parameters()}
+                unwritten = sorted(_without_adapter_wrappers(names) - _without_adapter_wrappers(written))
+                if unwritten:
+                    raise EngineError(f"The trainer's model has no weights for vLLM's {unwritten}.")
+            if self.device.type == "cpu":
+                _repack_for_cpu_kernels(model)
+
+    def rollout_can_serve(self, layers: list[str]) -> bool:
+        return adapter.can_serve(self.model_runner.lora_manager, layers)
+
+    def rollout_load_adapter(self) -> None:
+        with self._rollout_receiver.hanging_up_on_error():
+            adapter.install(self.model_runner.lora_manager, dict(self._rollout_receive()))
+
+    def _rollout_receive(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """vLLM may hold on to a layer's tensors until it has all of them, so they cannot be views of a buffer."""
+        return self._rollout_receiver.receive(
+            lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device=self.device)
+        )
+
+    def _rollout_reload(self, model: Any) -> set[str] | None:
+        """Returns the names that were written, which `reload_weights` itself would only warn about."""
+        load_weights = model.load_weights
+
+        def load(weights: Iterator[tuple[str, torch.Tensor]]) -> set[str] | None:
+            with mock.patch.object(model, "load_weights", load_weights):
+                if self._rollout_syncs == 1:
+                    self._rollout_plan = PlannedLoad.of(model, self._rollout_contents, self.device)
+                if self._rollout_plan:
+                    self._rollout_plan.load(model, self._rollout_receiver.receive)
+                else:
+                    self._rollout_written = load_weights(weights)
+            return self._rollout_written
+
+        weights = self._rollout_noting_contents(self._rollout_receive())
+        with mock.patch.object(model, "load_weights", load):
+            self.reload_weights(weights_iterator=weights)
+        if not self._rollout_plan and (unread := next(weights, None)):
+            raise EngineError(f"vLLM stopped reading weights before {unread[0]!r}.")
+        self._rollout_syncs += 1
+        return self._rollout_written
+
+    def _rollout_noting_contents(
+        self, weights: Iterator[tuple[str, torch.Tensor]]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        self._rollout_contents: Contents = {}
+        for name, weight in weights:
+            self._rollout_contents[name] = (weight.dtype, tuple(weight.shape))
+            yield name, weight

@@ -1,0 +1,1 @@
+"""Watching a run: metrics, checks and the report."""

@@ -1,0 +1,1 @@
+"""What differs between Lightning's strategies: sharding, offload, checkpoints, signals and export."""

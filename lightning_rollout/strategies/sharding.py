@@ -1,0 +1,97 @@
+"""Hands a policy to FSDP2, FSDP or ZeRO-3 one decoder layer at a time, so that it is never whole on a device."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import wrap
+
+from lightning_rollout.policy.layers import decoder_layers
+from lightning_rollout.policy.split_loading import assemble
+from lightning_rollout.strategies.kinds import shards_weights
+
+Sharder = Callable[[nn.Module], nn.Module]
+_HALF_DTYPES = {"bf16": torch.bfloat16, "16": torch.float16}
+
+
+def shard_model(module: LightningModule) -> None:
+    """Shards `module.model` and any `module.critic` as the Trainer's strategy asks. Call it from `configure_model`."""
+    trainer = module._trainer
+    if trainer is None or not shards_weights(trainer):
+        return
+    strategy, half = trainer.strategy, _HALF_DTYPES.get(str(trainer.precision).partition("-")[0])
+    for name in ("model", "critic"):
+        if (model := getattr(module, name, None)) is None or is_sharded(model):
+            continue
+        if isinstance(strategy, ModelParallelStrategy):
+            shard = _fsdp2(trainer, half)
+        else:
+            shard = _fsdp(strategy) if isinstance(strategy, FSDPStrategy) else _zero(strategy, half)
+        setattr(module, name, _by_layers(model, shard, strategy.root_device))
+
+
+def shard_frozen(model: nn.Module, trainer: Trainer) -> None:
+    """With FSDP2 under every strategy: it needs no optimizer, and no place in the LightningModule."""
+    _by_layers(model, _fsdp2(trainer, None), trainer.strategy.root_device)
+
+
+def _by_layers(model: nn.Module, shard: Sharder, device: torch.device) -> nn.Module:
+    # FSDP hides a layer's parameters among its own, so those outside all layers are listed first.
+    layers = decoder_layers(model)
+    outside = [one for name, one in model.named_parameters() if not name.startswith(tuple(f"{at}." for at in layers))]
+    for name, layer in layers.items():
+        for parameter in layer.parameters():
+            assemble(parameter, device)
+        model.set_submodule(name, shard(layer))
+    for parameter in outside:
+        assemble(parameter, device)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)
+    return shard(model)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    by_zero = hasattr(next(model.parameters()), "ds_id")
+    return by_zero or isinstance(model, FSDPModule | FullyShardedDataParallel)
+
+
+def _fsdp2(trainer: Trainer, half: torch.dtype | None) -> Sharder:
+    """Over all ranks. The strategy's own mesh would make a machine's GPUs tensor-parallel by default."""
+    mesh = init_device_mesh(trainer.strategy.root_device.type, (trainer.world_size,))
+    precision = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False)
+
+    def shard(unit: nn.Module) -> nn.Module:
+        fully_shard(unit, mesh=mesh, mp_policy=precision)
+        return unit
+
+    return shard
+
+
+def _fsdp(strategy: FSDPStrategy) -> Sharder:
+    precision = strategy.mixed_precision_config
+    options = {
+        "mixed_precision": precision and replace(precision, buffer_dtype=None),  # keeps rotary frequencies exact
+        "device_id": strategy.root_device,
+        "auto_wrap_policy": None,
+        "use_orig_params": True,
+    }
+    return lambda unit: wrap(unit, **options)  # adds the rest of the strategy's arguments
+
+
+def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
+    import deepspeed
+
+    def shard(unit: nn.Module) -> nn.Module:
+        for parameter in unit.parameters():
+            if not hasattr(parameter, "ds_id"):
+                parameter.data = parameter.data.to(half or torch.float32)
+        deepspeed.zero.Init(module=unit, config_dict_or_path=strategy.config, remote_device=strategy.remote_device)
+        return unit
+
+    return shard

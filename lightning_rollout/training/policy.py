@@ -1,0 +1,138 @@
+"""Finds the policy in a LightningModule, and readies it for the Trainer."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from lightning_rollout.algorithms import make_algorithm, settings_of
+from lightning_rollout.chat.codec import Codec
+from lightning_rollout.engines.services import ReferenceService
+from lightning_rollout.errors import InputError
+from lightning_rollout.policy import prepare
+from lightning_rollout.policy.experts import autocast_experts
+from lightning_rollout.policy.fusion import fuse
+from lightning_rollout.policy.gradient_flow import check_gradient_flow
+from lightning_rollout.policy.hub_kernels import remove_hub_kernels
+from lightning_rollout.policy.loading import ModelSource, load_tokenizer
+from lightning_rollout.policy.logprobs import uses_trees
+from lightning_rollout.policy.routing import expert_layers
+from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
+from lightning_rollout.training.reference import Reference
+from lightning_rollout.training.start import Start
+from lightning_rollout.utils.memory import cache_host_allocations, use_expandable_segments
+from lightning_rollout.weights.export import unwrap
+
+
+class Policy:
+    """Built in `setup`, before the Trainer has moved, cast or sharded the model."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule, replay_routing: bool) -> None:
+        self._trainer, self._module, self._replay_routing = trainer, module, replay_routing
+        model = getattr(module, "model", None)
+        if not isinstance(model, torch.nn.Module) or not hasattr(unwrap(model), "get_output_embeddings"):
+            raise InputError(
+                f"{type(module).__name__} must keep its Hugging Face causal language model in `self.model`."
+            )
+        prepare.check_exportable(model)
+        remove_hub_kernels(module)
+        if trainer.strategy.root_device.type == "cuda":
+            use_expandable_segments()
+        for one in self.models:
+            prepare.train_without_noise(one)
+        base = unwrap(model)
+        if replay_routing and not expert_layers(model):
+            raise InputError(f"`replay_routing` is for a mixture of experts, and {type(base).__name__} is none.")
+        tokenizer = getattr(module, "tokenizer", None)
+        if tokenizer is None:
+            tokenizer = load_tokenizer(base.name_or_path, vision=ModelSource(base).reads_images())
+        self.name: str = Path(base.name_or_path).name or type(base).__name__
+        self.codec = Codec(tokenizer, base)
+        tokenizer = self.codec.tokenizer
+        algorithm = self.algorithm = settings_of(make_algorithm(getattr(module, "algorithm", "grpo")))
+        if algorithm.updates_per_rollout > 1 and trainer.accumulate_grad_batches > 1:
+            raise InputError(
+                "`num_iterations` and `num_minibatches` cannot be combined with `accumulate_grad_batches`. "
+                "Raise `prompts_per_step` instead: memory does not depend on it."
+            )
+        if getattr(module, "compile_layers", False) and uses_deepspeed(trainer) and shards_weights(trainer):
+            raise InputError("`compile_layers` cannot be used with ZeRO-3, which gathers weights inside each layer.")
+        if algorithm.critic and self.critic is None:
+            raise InputError(f"The algorithm needs a critic, and {type(module).__name__} has no `self.critic`.")
+        self.reference = self.reference_service = None
+        has_kl = bool(algorithm.beta) and trainer.state.fn == "fit"
+        self.start = Start(module, has_kl and algorithm.reference is None, continues=trainer.global_step > 0)
+        if has_kl:
+            if isinstance(algorithm.reference, ReferenceService):
+                self.reference_service = algorithm.reference
+            else:
+                self.reference = Reference(module, algorithm.reference, tokenizer, self.start)
+        self.context_length: int | None = getattr(base.config.get_text_config(), "max_position_embeddings", None)
+        self._buffers = [buffer for one in self.models for buffer in prepare.fp32_buffers(one)]
+
+    @property
+    def model(self) -> Any:
+        """Sharding may have put a wrapper in its place."""
+        return self._module.model
+
+    @property
+    def critic(self) -> Any:
+        return getattr(self._module, "critic", None)
+
+    @property
+    def models(self) -> list[Any]:
+        """Those that train."""
+        return [self.model] if self.critic is None else [self.model, self.critic]
+
+    def ready(self, offload: bool) -> None:
+        """Once the model is on its device and in its precision."""
+        trainer, device = self._trainer, self._trainer.strategy.root_device
+        if isinstance(trainer.model, FullyShardedDataParallel):
+            raise InputError("Under FSDPStrategy, call `shard_model(self)` in the module's `configure_model`.")
+        prepare.restore_buffers(self._buffers)
+        prepare.ready_head(self.model, device)
+        for model in self.models:
+            prepare.skip_adapter_casts(model, device)
+            autocast_experts(model)
+            if reason := prepare.enable_trees(model, device, self.codec.vision):
+                warnings.warn(
+                    f"{type(unwrap(model)).__name__} trains on padded rows, without sharing prefixes: {reason}.",
+                    stacklevel=1,
+                )
+        if self.reference:
+            self.reference.ready(trainer, offload, self.codec.vision)
+        if self._replay_routing:
+            prepare.enable_routing_replay(self.model, device)
+        if trainer.state.fn == "fit":
+            self._check_gradient_flow()
+        if getattr(self._module, "compile_layers", False):
+            for model in self.models:
+                self._compile(model)
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        # DeepSpeed keeps fp32 weights in its optimizer.
+        if any(parameter.dtype.itemsize < 4 for parameter in trained) and not uses_deepspeed(trainer):
+            warnings.warn(
+                "The weights are in half precision, where small updates round to nothing. "
+                "Keep them in fp32, with precision='bf16-mixed'.",
+                stacklevel=1,
+            )
+        if device.type == "cpu":
+            cache_host_allocations()
+
+    def _compile(self, model: Any) -> None:
+        fuse(model)
+        if not uses_trees(model):
+            warnings.warn("`compile_layers` compiles only the head of a model on padded rows.", stacklevel=1)
+        elif self._replay_routing and model is self.model:
+            warnings.warn("With `replay_routing`, `compile_layers` leaves out the layers with experts.", stacklevel=1)
+
+    def _check_gradient_flow(self) -> None:
+        modes = {module: module.training for module in self._module.modules()}  # a validation may be under way
+        with self._trainer.precision_plugin.forward_context():
+            for model in self.models:
+                check_gradient_flow(model, prepare.probe(model, self._trainer.strategy.root_device))
+        for module, training in modes.items():
+            module.training = training
