@@ -24,7 +24,7 @@ from lightning_rollout.engines import make_engine
 from lightning_rollout.strategies.kinds import world
 from lightning_rollout.utils.memory import release_cached_memory
 from tests import tiny
-from tests.strategies import make_strategy
+from tests.support.strategies import make_strategy
 
 MIB = 1 << 20
 SYNCS = 6

@@ -42,16 +42,16 @@ def vllm_engine():
 
 @pytest.fixture(scope="session")
 def scripted_engine():
-    from tests import chats
+    from tests.support import chats
 
     with chats.scripted_engine() as engine:
         yield engine
 
 
 @pytest.fixture(params=["transformers_engine", "vllm_engine"])
-def engine(request):
+def engine(request, monkeypatch):
     shared = request.getfixturevalue(request.param)
-    shared.sleep_level = 2
+    monkeypatch.setattr(shared, "sleep_level", 2)  # undone after the test, whatever level that sets
     shared.sleep()
     return shared
 

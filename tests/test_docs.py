@@ -8,8 +8,8 @@ import pytest
 
 import lightning_rollout.callback
 from tests import tiny
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
     f"{page.name}-{number}": code

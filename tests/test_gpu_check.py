@@ -2,13 +2,13 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests import gpu_check, gpu_sim
-from tests.configs import CONF
+from tests.support.configs import CONF
+from tests.support.paths import ROOT
 
 
 @pytest.mark.parametrize(
@@ -32,4 +32,4 @@ def test_the_stub_runs_every_check_that_it_can_and_every_recipe():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_all_checks_hold_on_a_gpu():
-    subprocess.run([sys.executable, "-m", "tests.gpu_check"], cwd=Path(__file__).parents[1], check=True)
+    subprocess.run([sys.executable, "-m", "tests.gpu_check"], cwd=ROOT, check=True)

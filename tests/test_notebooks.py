@@ -1,13 +1,14 @@
 """The notebooks run in a real kernel, with a tiny model and two steps."""
 
 import re
-from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
-NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
+from tests.support.paths import ROOT
+
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 SCORES = r"val/reward: [\d.]+ to [\d.]+"
 EXPECTED = [
     SCORES,

@@ -27,7 +27,7 @@ from tests import tiny
 from tests.gpu import ON_THE_STUB, require, run_on_two_ranks
 from tests.gpu.engines import WIDER
 from tests.runs import Recorder
-from tests.strategies import GAP
+from tests.support.strategies import GAP
 
 README = Path(__file__).parents[2] / "README.md"
 NAME = "Qwen/Qwen2.5-0.5B-Instruct"

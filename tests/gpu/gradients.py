@@ -13,9 +13,10 @@ from lightning_rollout.policy import prepare
 from lightning_rollout.policy.experts import autocast_experts
 from lightning_rollout.policy.fusion import fuse
 from lightning_rollout.records import Sampling
-from tests import strategies, tiny
+from tests import tiny
 from tests.gpu import ON_THE_STUB, require
 from tests.runs import fit
+from tests.support import strategies
 
 
 def on_trees(model, device):

@@ -32,14 +32,14 @@ from lightning_rollout.engines import Engine
 from lightning_rollout.train import assemble
 from lightning_rollout.utils.memory import release_cached_memory
 from lightning_rollout.utils.ranks import Ranks
-from tests.configs import settings_of
 from tests.gpu import GIB, require
 from tests.gpu.example import gsm8k_lines
 from tests.gpu.real_sizes import config_of, save_empty_model, save_tokenizer, without_checks_of_values
 from tests.gpu_sim import VISION_MODEL
-from tests.serving import wait_for
 from tests.stub_gpu.counts import Counts, take_peak
 from tests.stub_gpu.shims.aten import compute_integers_on_cpu
+from tests.support.configs import settings_of
+from tests.support.serving import wait_for
 
 ON_GSM8K = ["data.train=rows.jsonl"]
 OVERRIDES = {

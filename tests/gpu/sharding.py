@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from lightning_rollout import TransformersEngine
-from tests import strategies, tiny
+from tests import tiny
 from tests.gpu import require, run_on_two_ranks
+from tests.support import strategies
 
 
 def check_strategies(device, cases):
