@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lightning_rollout.callback import RolloutCallback as RolloutCallback
     from lightning_rollout.callbacks.episodes import SaveEpisodes as SaveEpisodes
     from lightning_rollout.callbacks.export import ExportModel as ExportModel
+    from lightning_rollout.data.sampler import Sampler as Sampler
     from lightning_rollout.datamodule import RolloutDataModule as RolloutDataModule
     from lightning_rollout.endpoint.agent import Agent as Agent
     from lightning_rollout.endpoint.settings import Endpoint as Endpoint
@@ -45,6 +46,7 @@ _HOMES = {
     "RemoteEngine": "engines.remote.engine",
     "RemoteReference": "engines.remote.reference",
     "RewardModel": "rewards.model",
+    "Sampler": "data.sampler",
     "SaveEpisodes": "callbacks.episodes",
     "PolicyModule": "module",
     "RolloutCallback": "callback",

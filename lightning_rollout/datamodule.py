@@ -14,17 +14,20 @@ from lightning_rollout.chat.renderer import ChatFormat, Renderer
 from lightning_rollout.data.holding_out import hold_out
 from lightning_rollout.data.keys import digest, prompt_digest
 from lightning_rollout.data.order import PromptOrder
+from lightning_rollout.data.sampler import Sampler, check_sampler
 from lightning_rollout.data.sets import Sets, load_sets
 from lightning_rollout.data.sources import Table
 from lightning_rollout.endpoint.settings import Endpoint
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.records import Prompt
-from lightning_rollout.rollout.loaders import EvaluationLoader, FeedbackLoader, PromptLoader, Rollouts, TrainingLoader
+from lightning_rollout.rollout.coordinator import Coordinator
+from lightning_rollout.rollout.loaders import EvaluationLoader, TrainingLoader
 from lightning_rollout.utils.plain_data import described_arguments
 
 
 class RolloutDataModule(LightningDataModule):
-    """
+    """Reads and checks the prompts, and yields the batches that a RolloutCallback generates from them.
+
     Args:
         train: A .jsonl, .json, .csv, .tsv or .parquet file, a hub name, a `datasets.Dataset` or a list of dicts.
             Or a dict of such sets by name, to mix: see docs/data.md. Or an `Endpoint`, for outside agents.
@@ -41,9 +44,14 @@ class RolloutDataModule(LightningDataModule):
         chat_template_kwargs: For the template, such as `enable_thinking`.
         max_prompt_length: Longer prompts are left out, with a warning. By default, all that fit the model stay.
         shuffle: Shuffles the training prompts anew each epoch.
+        sampler: Chooses the training prompts, in place of that order: see docs/extending.md.
         dataset_config: For a hub data set, its configuration.
         train_split: For a hub data set.
         val_split: For a hub data set, in `val` and `test`.
+
+    Example::
+
+        data = RolloutDataModule("train.jsonl", val=200, prompt_key="question", chat=True, prompts_per_step=64)
     """
 
     def __init__(
@@ -61,6 +69,7 @@ class RolloutDataModule(LightningDataModule):
         chat_template_kwargs: dict[str, Any] | None = None,
         max_prompt_length: int | None = None,
         shuffle: bool = True,
+        sampler: Sampler | None = None,
         dataset_config: str | None = None,
         train_split: str = "train",
         val_split: str = "test",
@@ -72,8 +81,11 @@ class RolloutDataModule(LightningDataModule):
             require_count("max_tokens_per_microbatch", max_tokens_per_microbatch)
         if max_prompt_length is not None:
             require_count("max_prompt_length", max_prompt_length)
-        self.prompts_per_step, self.shuffle = prompts_per_step, shuffle
-        self.max_tokens_per_microbatch, self.max_prompt_length = max_tokens_per_microbatch, max_prompt_length
+        self.prompts_per_step = prompts_per_step
+        self.max_tokens_per_microbatch = max_tokens_per_microbatch
+        self.max_prompt_length = max_prompt_length
+        self.shuffle = shuffle
+        self.sampler = sampler
         self.format = ChatFormat(chat, system_prompt, chat_template_kwargs or {})
         load = partial(load_sets, prompt_key=prompt_key, answer_key=answer_key, dataset_config=dataset_config)
         self.tables: dict[str, dict[str, Table]] = {}  # by stage, and then by name
@@ -93,9 +105,13 @@ class RolloutDataModule(LightningDataModule):
         if test is not None:
             self.tables["test"] = load(test, "test", split=val_split)
         names = {stage: [table.name for table in tables.values()] for stage, tables in self.tables.items()}
-        self.arguments = arguments | names | ({"val": val} if isinstance(val, int | float) else {})
+        self.arguments = arguments | names
+        if isinstance(val, int | float):
+            self.arguments["val"] = val
+        if sampler is not None:
+            self._check_sampler()
         self.prompts: dict[str, list[list[Prompt]]] = {}  # by stage, a list for each set
-        self.rollouts: Rollouts | None = None  # set by the callback
+        self.coordinator: Coordinator | None = None  # from the callback's `setup` on
 
     def tables_for(self, entry_point: str) -> dict[str, dict[str, Table]]:
         """Those that "fit", "validate", "test" or "predict" reads."""
@@ -121,7 +137,11 @@ class RolloutDataModule(LightningDataModule):
         """Once they are tokenised. Without training prompts, those of one step."""
         if self.endpoint:
             return self.endpoint.steps_per_epoch * self.prompts_per_step
-        return len(self._order()) if "train" in self.prompts else self.prompts_per_step
+        return len(self.prompt_order()) if "train" in self.prompts else self.prompts_per_step
+
+    def prompt_order(self) -> PromptOrder:
+        weights = [table.weight for table in self.tables["train"].values()]
+        return PromptOrder(self.prompts["train"], weights, self.shuffle)
 
     def training_digest(self) -> str:
         """Of all that decides, beside the seed, which prompt is at which place."""
@@ -134,8 +154,7 @@ class RolloutDataModule(LightningDataModule):
 
     @override
     def train_dataloader(self) -> TrainingLoader:
-        trainer, rollouts = self._link()
-        return FeedbackLoader(trainer, rollouts) if self.endpoint else PromptLoader(trainer, rollouts, self._order())
+        return TrainingLoader(self._linked_coordinator())
 
     @override
     def val_dataloader(self) -> EvaluationLoader:
@@ -154,25 +173,29 @@ class RolloutDataModule(LightningDataModule):
         return "val" if "val" in self.tables and "test" not in self.tables else "test"
 
     def _evaluation_loader(self, stage: str) -> EvaluationLoader:
-        trainer, rollouts = self._link()
+        coordinator = self._linked_coordinator()
         # The sets take turns, so that a limit on batches leaves some of each.
         prompts = [prompt for turn in zip_longest(*self.prompts[stage]) for prompt in turn if prompt]
-        return EvaluationLoader(trainer, rollouts, prompts, self.prompts_per_step)
+        return EvaluationLoader(coordinator, prompts, self.prompts_per_step)
 
-    def _order(self) -> PromptOrder:
-        weights = [table.weight for table in self.tables["train"].values()]
-        return PromptOrder(self.prompts["train"], weights, self.shuffle)
-
-    def _link(self) -> tuple[Any, Rollouts]:
-        if self.rollouts is None:
+    def _linked_coordinator(self) -> Coordinator:
+        if self.coordinator is None:
             raise InputError("RolloutDataModule needs a RolloutCallback among the Trainer's `callbacks`.")
-        return self.trainer, self.rollouts
+        return self.coordinator
+
+    def _check_sampler(self) -> None:
+        check_sampler(self.sampler)
+        if self.endpoint:
+            raise InputError("Outside agents choose their own tasks, so an `Endpoint` takes no `sampler`.")
+        if not self.shuffle or any(table.weight != 1 for table in self.tables.get("train", {}).values()):
+            raise InputError("A `sampler` alone chooses the prompts, so leave out `shuffle` and the sets' `weight`.")
 
     def _fitting_prompts(self, name: str, table: Table, renderer: Renderer, limit: float) -> list[Prompt]:
-        if (key := table.prompt_key) is None:
+        if table.prompt_key is None:
             return [Prompt(index, [], row, (), source=name) for index, row in table.rows.items()]
-        encoded = renderer.render_rows(table.rows, key, table.name)
-        if too_long := [f"row {one.index + 1} ({len(one.token_ids)})" for one in encoded if len(one.token_ids) > limit]:
+        encoded = renderer.render_rows(table.rows, table.prompt_key, table.name)
+        too_long = [f"row {one.index + 1} ({len(one.token_ids)})" for one in encoded if len(one.token_ids) > limit]
+        if too_long:
             message = (
                 f"{len(too_long)} of {len(encoded)} prompts in {table.name} are over {limit} tokens, the most that "
                 f"`max_prompt_length`, `max_completion_length` and the context allow: {', '.join(too_long[:10])}"

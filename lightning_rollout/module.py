@@ -21,13 +21,20 @@ from lightning_rollout.strategies.sharding import shard_model
 from lightning_rollout.training.arguments import require_stored, stored_arguments, tokenizer_digest
 from lightning_rollout.training.backward import accumulate_gradients
 from lightning_rollout.training.lazy_model import LazyModelModule
+from lightning_rollout.training.optimizers import OptimizerFactory, adamw, require_setting, users_optimizer
 from lightning_rollout.weights.export import unwrap
 
+_LEARNING_RATE = 1e-6
 _SCHEDULES = {
     "constant": SchedulerType.CONSTANT_WITH_WARMUP,
     "linear": SchedulerType.LINEAR,
     "cosine": SchedulerType.COSINE,
 }
+
+
+def _require_rate(name: str, value: object) -> None:
+    if not isinstance(value, int | float) or not value >= 0:
+        raise InputError(f"`{name}` must be a number of at least 0, not {value!r}.")
 
 
 def _critic_source(policy: ModelSource, critic: Any) -> ModelSource | None:
@@ -48,13 +55,16 @@ def _tokenizer(given: Any, policy: ModelSource) -> Any:
 
 
 class PolicyModule(LazyModelModule):
-    """
+    """Trains a Hugging Face causal language model on the batches of a RolloutDataModule.
+
     Args:
         model: A hub name, a folder or a loaded model. The weights that train are kept in fp32.
         learning_rate: For AdamW.
         algorithm: A preset's name, the result of `make_algorithm`, or an object with `advantages` and `loss`.
         peft_config: A `peft.LoraConfig`, to train an adapter in place of the whole model.
         tokenizer: A name or a tokenizer, or a processor if the model reads images. By default, the model's own.
+        optimizer: A function from the list of parameters that train to an optimizer, in place of AdamW. It chooses
+            the learning rate and the weight decay.
         critic_learning_rate: By default, the policy's.
         weight_decay: For AdamW.
         lr_scheduler: "constant", "linear", "cosine", or a function from an optimizer to a scheduler.
@@ -62,16 +72,23 @@ class PolicyModule(LazyModelModule):
         gradient_checkpointing: Recomputes activations in the backward pass, to save memory.
         compile_layers: Compiles the training pass, which takes a while at the first step.
         model_init_kwargs: For `from_pretrained`.
+
+    Example::
+
+        model = PolicyModule("Qwen/Qwen2.5-0.5B-Instruct", learning_rate=1e-6, algorithm="dapo")
+        Trainer(callbacks=[RolloutCallback("math")], max_steps=200).fit(model, datamodule=data)
+        model.save_pretrained("trained")
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str] | nn.Module,
-        learning_rate: float = 1e-6,
+        learning_rate: float = _LEARNING_RATE,
         algorithm: str | Algorithm | dict[str, Any] = "grpo",
         peft_config: Any = None,
         *,
         tokenizer: Any = None,
+        optimizer: OptimizerFactory | None = None,
         critic_learning_rate: float | None = None,
         weight_decay: float = 0.0,
         lr_scheduler: str | Callable[[torch.optim.Optimizer], Any] = "constant",
@@ -82,32 +99,43 @@ class PolicyModule(LazyModelModule):
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         require_stored(arguments)
+        # A checkpoint gives these two as dicts.
         if isinstance(algorithm, dict):
             algorithm = arguments["algorithm"] = PolicyGradient(**algorithm)
         if isinstance(peft_config, dict):
             from peft import get_peft_config
 
             peft_config = arguments["peft_config"] = get_peft_config(peft_config)
-        numbers = {"learning_rate": learning_rate, "weight_decay": weight_decay}
-        for name, value in (numbers | {"critic_learning_rate": critic_learning_rate or 0}).items():
-            if not isinstance(value, int | float) or not value >= 0:
-                raise InputError(f"`{name}` must be a number of at least 0, not {value!r}.")
+        _require_rate("learning_rate", learning_rate)
+        _require_rate("critic_learning_rate", critic_learning_rate or 0)
+        _require_rate("weight_decay", weight_decay)
+        if optimizer is not None and not callable(optimizer):
+            raise InputError(
+                "`optimizer` must be a function of the parameters, such as `partial(torch.optim.SGD, lr=1e-4)`, "
+                f"not {optimizer!r:.80}."
+            )
         if not callable(lr_scheduler) and lr_scheduler not in _SCHEDULES:
             raise InputError(f"`lr_scheduler` must be one of {list(_SCHEDULES)} or a function, not {lr_scheduler!r}.")
         require_count("warmup_steps", warmup_steps, minimum=0)
-        algorithm, options = make_algorithm(algorithm), model_init_kwargs or {}
+        algorithm = make_algorithm(algorithm)
+        settings = settings_of(algorithm)
         source = model if isinstance(model, nn.Module) else os.fspath(model)
-        policy, settings = ModelSource(source, options, peft_config, gradient_checkpointing), settings_of(algorithm)
+        policy = ModelSource(source, model_init_kwargs or {}, peft_config, gradient_checkpointing)
         stored = stored_arguments(arguments)  # before PEFT fills its config in
         # Taken before the policy gets its adapter or trains.
         needs_copy = settings.beta and settings.reference is None
         initial = policy.copy() if needs_copy and (peft_config is None or isinstance(source, str)) else None
         super().__init__(policy, _critic_source(policy, settings.critic))
         self.hparams.update(stored)
-        self.initial, self.compile_layers = initial, compile_layers
-        self.critic_learning_rate = learning_rate if critic_learning_rate is None else critic_learning_rate
-        self.learning_rate, self.weight_decay, self.algorithm = learning_rate, weight_decay, algorithm
-        self.lr_scheduler, self.warmup_steps = lr_scheduler, warmup_steps
+        self.initial = initial
+        self.algorithm = algorithm
+        self.compile_layers = compile_layers
+        self._optimizer_factory = optimizer
+        self.learning_rate = learning_rate
+        self.critic_learning_rate = critic_learning_rate
+        self.weight_decay = weight_decay
+        self.lr_scheduler = lr_scheduler
+        self.warmup_steps = warmup_steps
         self.tokenizer = _tokenizer(tokenizer, policy)
 
     @property
@@ -148,14 +176,7 @@ class PolicyModule(LazyModelModule):
 
     @override
     def configure_optimizers(self) -> Any:
-        of_critic = set(self.critic.parameters() if self.critic is not None else ())
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        # Fused for the group alone: Lightning's mixed precision refuses to clip for an optimizer that is built fused.
-        groups = [{"params": [one for one in trained if one not in of_critic], "fused": True}]
-        if of_critic:
-            own = [one for one in trained if one in of_critic]
-            groups.append({"params": own, "fused": True, "lr": self.critic_learning_rate})
-        optimizer = torch.optim.AdamW(groups, self.learning_rate, weight_decay=self.weight_decay)
+        optimizer = self._make_optimizer()
         if callable(self.lr_scheduler):
             scheduler = self.lr_scheduler(optimizer)
         else:
@@ -187,6 +208,21 @@ class PolicyModule(LazyModelModule):
         A LoRA adapter is merged in, and also written to `folder/adapter`. Without `merge`, only the adapter is written.
         """
         save_pretrained(self, folder, merge)
+
+    def _make_optimizer(self) -> torch.optim.Optimizer:
+        of_critic = set(self.critic.parameters()) if self.critic is not None else set()
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        policy = [parameter for parameter in trained if parameter not in of_critic]
+        critic = [parameter for parameter in trained if parameter in of_critic]
+        if self._optimizer_factory is None:
+            critic_rate = self.learning_rate if self.critic_learning_rate is None else self.critic_learning_rate
+            return adamw(policy, critic, self.learning_rate, critic_rate, self.weight_decay)
+        optimizer = users_optimizer(self._optimizer_factory, policy, critic, self.critic_learning_rate)
+        if self.learning_rate != _LEARNING_RATE:
+            require_setting(optimizer, "lr", self.learning_rate, "learning_rate")
+        if self.weight_decay:
+            require_setting(optimizer, "weight_decay", self.weight_decay, "weight_decay")
+        return optimizer
 
     def _total_steps(self) -> int:
         steps = self.trainer.estimated_stepping_batches

@@ -4,6 +4,7 @@ reward_weights: null
 num_generations: 8
 max_completion_length: 256
 temperature: 1.0
+group_transform: null
 max_staleness: 0
 prompts_ahead: null
 max_requests: null

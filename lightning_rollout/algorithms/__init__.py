@@ -1,6 +1,7 @@
 """An algorithm turns a group's rewards into advantages, and logprobs into a loss."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from lightning_rollout.algorithms.policy_gradient import PolicyGradient
 from lightning_rollout.errors import InputError, did_you_mean
 from lightning_rollout.records import MicroBatch
+from lightning_rollout.utils.lookup import find
 
 __all__ = ["PRESETS", "Algorithm", "PolicyGradient", "make_algorithm", "settings_of"]
 
@@ -44,7 +46,12 @@ class Algorithm(Protocol):
 
 
 def make_algorithm(name: str | Algorithm, **changes: Any) -> Algorithm:
-    """A preset, with any of `PolicyGradient`'s settings changed. An algorithm object is returned as it is."""
+    """A preset, with any of `PolicyGradient`'s settings changed. An algorithm object is returned as it is.
+
+    Example::
+
+        model = PolicyModule("Qwen/Qwen2.5-0.5B-Instruct", algorithm=make_algorithm("dapo", beta=0.01))
+    """
     if isinstance(name, Algorithm) and not changes:
         return name
     if not isinstance(name, str) or name not in PRESETS:
@@ -55,10 +62,11 @@ def make_algorithm(name: str | Algorithm, **changes: Any) -> Algorithm:
         changes["reference"] = changes.pop("teacher", None)
         if changes["reference"] is None:
             raise InputError("Distillation needs a teacher: make_algorithm('distill', teacher=...).")
-    for key in changes.keys() - PolicyGradient.__dataclass_fields__.keys():
-        raise InputError(
-            f"An algorithm has no setting {key!r}.{did_you_mean(key, PolicyGradient.__dataclass_fields__)}"
-        )
+    known = [field.name for field in fields(PolicyGradient)]
+    for key in changes:
+        if key not in known:
+            raise InputError(f"An algorithm has no setting {key!r}.{did_you_mean(key, known)}")
+    changes["group_advantage"] = find(changes.get("group_advantage"), "advantage function")
     return PolicyGradient(**PRESETS[name] | changes)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_rollout.algorithms.advantages import gae
 from lightning_rollout.algorithms.policy_gradient import PolicyGradient
-from lightning_rollout.records import Episode
+from lightning_rollout.records import Episode, Group
 
 
 @dataclass(eq=False)
@@ -29,31 +29,36 @@ class Trace:
         return self.tokens["old_logprobs"] - self.tokens["ref_logprobs"]
 
 
-def assign_credit(algorithm: PolicyGradient, group: list[Trace], kl_coef: float) -> None:
-    """Gives each trained trace its tokens' rewards, advantages and returns."""
-    penalties = [
-        -kl_coef * algorithm.kl(trace.log_ratio)
-        if trace.trained and kl_coef and algorithm.kl_in == "reward"
-        else torch.zeros(trace.episode.num_tokens)
-        for trace in group
-    ]
-    rewards = [trace.reward for trace in group]
-    if algorithm.gamma is None:  # the whole episode is one action, so its penalty goes in before the baseline
-        rewards = [None if one is None else one + float(kl.sum()) for one, kl in zip(rewards, penalties, strict=True)]
-    for trace, token_rewards, estimate in zip(group, penalties, algorithm.advantages(rewards), strict=True):
+def assign_credit(algorithm: PolicyGradient, group: Group, traces: list[Trace], kl_coef: float) -> None:
+    """Gives each trained trace of a group its tokens' rewards, advantages and returns."""
+    penalties = [_kl_penalties(algorithm, trace, kl_coef) for trace in traces]
+    if algorithm.kl_enters_baseline:
+        rewards = [
+            None if trace.reward is None else trace.reward + float(penalty.sum())
+            for trace, penalty in zip(traces, penalties, strict=True)
+        ]
+        algorithm.assign_advantages(group, rewards)
+    for trace, token_rewards in zip(traces, penalties, strict=True):
         if not trace.trained:
             continue
+        estimate = trace.episode.advantage
         if algorithm.gamma is None:
             token_rewards[-1] += trace.reward or 0.0
             trace.tokens["advantages"] = torch.full_like(token_rewards, estimate)
         else:
             token_rewards[-1] += estimate
-            if algorithm.advantage == "raw":  # any other estimate is of the episode's sum alone
+            if algorithm.estimator == "raw":  # any other estimate is of the episode's sum alone
                 _move_to_their_turns(token_rewards, trace.episode)
             values = trace.tokens.get("values", torch.zeros_like(token_rewards))
             trace.tokens["advantages"] = gae(token_rewards, values, algorithm.gamma, algorithm.lam)
             trace.tokens["returns"] = trace.tokens["advantages"] + values
         trace.tokens["rewards"] = token_rewards
+
+
+def _kl_penalties(algorithm: PolicyGradient, trace: Trace, kl_coef: float) -> Tensor:
+    if trace.trained and kl_coef and algorithm.kl_in == "reward":
+        return -kl_coef * algorithm.kl(trace.log_ratio)
+    return torch.zeros(trace.episode.num_tokens)
 
 
 def _move_to_their_turns(token_rewards: Tensor, episode: Episode) -> None:

@@ -1,6 +1,7 @@
 """One algorithm whose parts are settings. The presets only choose them."""
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,17 +14,37 @@ from lightning_rollout.algorithms.advantages import ESTIMATORS, Estimator, Rewar
 from lightning_rollout.algorithms.aggregation import AGGREGATIONS, Aggregation, Totals
 from lightning_rollout.algorithms.kl import KL_ESTIMATORS, KLEstimator
 from lightning_rollout.errors import InputError, require_count
-from lightning_rollout.records import Episode, MicroBatch
+from lightning_rollout.records import Episode, Group, MicroBatch
 
+GroupAdvantage = Callable[[Group, Rewards], Sequence[float]]
 _NEED_A_GROUP = ("standardised", "centred", "leave_one_out")
-_NOT_NEGATIVE = "epsilon epsilon_high beta entropy_coef importance_sampling_clip_min vf_coef cliprange_value"
+_NOT_NEGATIVE = (
+    "epsilon",
+    "epsilon_high",
+    "beta",
+    "entropy_coef",
+    "importance_sampling_clip_min",
+    "vf_coef",
+    "cliprange_value",
+)
+_SHARES = ("gamma", "lam", "overlong_buffer")
+_POSITIVE = ("kl_target", "sapo_temperature_pos", "sapo_temperature_neg")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyGradient:
-    """docs/algorithms.md describes the settings. A part is a name, or a function of your own."""
+    """A policy-gradient algorithm. docs/algorithms.md describes the settings.
+
+    A part is a name, or a function of your own.
+
+    Example::
+
+        algorithm = PolicyGradient(advantage="leave_one_out", epsilon_high=0.28, beta=0.01)
+        model = PolicyModule("Qwen/Qwen2.5-0.5B-Instruct", algorithm=algorithm)
+    """
 
     advantage: str | Estimator = "standardised"
+    group_advantage: GroupAdvantage | None = None  # takes the place of `advantage`
     overlong_buffer: float = 0.0
     mask_truncated_completions: bool = False
     max_resamples: int = 0
@@ -66,12 +87,19 @@ class PolicyGradient:
         self._choose("ratio_level", losses.RATIO_LEVELS)
         self._choose("importance_sampling_mode", losses.CORRECTIONS)
         self._choose("kl_in", ("loss", "reward"))
-        for name in ("num_iterations", "num_minibatches", "kl_horizon", "max_resamples"):
-            require_count(name, getattr(self, name), minimum=int(name != "max_resamples"))
+        for name in ("num_iterations", "num_minibatches", "kl_horizon"):
+            require_count(name, getattr(self, name))
+        require_count("max_resamples", self.max_resamples, minimum=0)
         self._require(_NOT_NEGATIVE, "at least 0", lambda value: value >= 0)
-        self._require("gamma lam overlong_buffer", "from 0 to 1", lambda value: 0 <= value <= 1)
-        self._require("kl_target sapo_temperature_pos sapo_temperature_neg", "above 0", lambda value: value > 0)
-        self._require("importance_sampling_clip_max", "at least 1", lambda value: value >= 1)
+        self._require(_SHARES, "from 0 to 1", lambda value: 0 <= value <= 1)
+        self._require(_POSITIVE, "above 0", lambda value: value > 0)
+        self._require(["importance_sampling_clip_max"], "at least 1", lambda value: value >= 1)
+        if self.group_advantage is not None and not callable(self.group_advantage):
+            raise InputError(f"`group_advantage` must be a function, not {self.group_advantage!r}.")
+        if self.group_advantage and (
+            callable(self.advantage) or type(self).advantages is not PolicyGradient.advantages
+        ):
+            raise InputError("`group_advantage` takes the place of an `advantage` function. Give only one.")
         if self.gamma is None and (self.critic or self.lam != 1):
             raise InputError("A `critic` and `lam` need a `gamma`.")
         if (self.kl_in, self.kl_estimator, self.use_bias_correction_kl) == ("loss", "k1", False):
@@ -89,13 +117,28 @@ class PolicyGradient:
         return self.gamma is None and not self.whiten and not (self.beta and self.kl_in == "reward")
 
     @property
+    def kl_enters_baseline(self) -> bool:
+        """Whether an episode's KL penalty joins its reward before the group's rewards are compared."""
+        return self.gamma is None and bool(self.beta) and self.kl_in == "reward"
+
+    @property
+    def estimator(self) -> str | None:
+        """The name of the advantage estimator, or None for a user's function."""
+        return self.advantage if isinstance(self.advantage, str) and not self.group_advantage else None
+
+    @property
+    def uses_rewards(self) -> bool:
+        return self.estimator != "ignored"
+
+    @property
     def zero_advantage_is_idle(self) -> bool:
+        """Whether a sample without an advantage adds nothing to the gradient."""
         known_loss = type(self).loss is PolicyGradient.loss and isinstance(self.policy_loss, str)
         return known_loss and self.advantages_are_final and not self.beta and not self.entropy_coef
 
     @property
     def compares_samples(self) -> bool:
-        return self.advantage in _NEED_A_GROUP or bool(self.max_resamples)
+        return self.estimator in _NEED_A_GROUP or bool(self.max_resamples)
 
     @property
     def needs_whole_episodes(self) -> bool:
@@ -104,7 +147,7 @@ class PolicyGradient:
         return by_sequence or type(self).loss is not PolicyGradient.loss
 
     def check_run(self, has_rewards: bool, num_generations: int, prompts_per_step: int) -> None:
-        if not has_rewards and self.advantage != "ignored":
+        if not has_rewards and self.uses_rewards:
             raise InputError("Training needs `reward_funcs`, or a workflow or environment that gives rewards.")
         if num_generations < 2 and self.compares_samples:
             raise InputError("The algorithm compares the samples of a prompt, so `num_generations` must be at least 2.")
@@ -120,9 +163,24 @@ class PolicyGradient:
     def advantages(self, rewards: Rewards) -> list[float]:
         return list(_part(self.advantage, ESTIMATORS)(rewards))
 
+    def assign_advantages(self, group: Group, rewards: Rewards) -> None:
+        """Sets each episode's. `rewards` are the episodes' own, with the algorithm's penalties."""
+        estimates = self.group_advantage(group, rewards) if self.group_advantage else self.advantages(rewards)
+        try:
+            advantages = [float(estimate) for estimate in estimates]
+        except (TypeError, ValueError):
+            advantages = []
+        if len(advantages) != len(group.episodes) or not all(map(math.isfinite, advantages)):
+            raise InputError(
+                f"An advantage function must return a finite number for each of the {len(rewards)} episodes. "
+                f"For the rewards {rewards!r:.200} it returned {estimates!r:.200}."
+            )
+        for episode, advantage in zip(group.episodes, advantages, strict=True):
+            episode.advantage = advantage
+
     def trains_on(self, episode: Episode) -> bool:
         """Without a baseline in its group, an unscored episode would count as a reward of 0."""
-        unscored = episode.reward is None and not self.advantages_are_final and self.advantage != "ignored"
+        unscored = episode.reward is None and not self.advantages_are_final and self.uses_rewards
         masked = self.mask_truncated_completions and episode.finish_reason == "length"
         return bool(episode.turns) and episode.failure is None and not unscored and not masked
 
@@ -136,19 +194,27 @@ class PolicyGradient:
         """This micro-batch's share of the update's loss."""
         # With one update for each rollout, the weights that sampled are these, and need no pass of their own.
         old = logprobs.detach() if microbatch.old_logprobs is None else microbatch.old_logprobs
-        samples, advantages = microbatch.sample_index, microbatch.advantages
+        samples = microbatch.sample_index
+        advantages = microbatch.advantages
         ratio = losses.policy_ratio(logprobs - old, samples, self.ratio_level)
         per_token = self._policy_loss()(ratio, logprobs, advantages)
         if mode := self.importance_sampling_mode:
-            bounds = (self.importance_sampling_clip_min, self.importance_sampling_clip_max)
-            per_token = per_token * losses.mismatch_weights(old, microbatch.sampling_logprobs, samples, mode, *bounds)
+            per_token = per_token * losses.mismatch_weights(
+                old,
+                microbatch.sampling_logprobs,
+                samples,
+                mode,
+                low=self.importance_sampling_clip_min,
+                high=self.importance_sampling_clip_max,
+            )
         if self.updates_per_rollout > 1 and self.policy_loss == "clipped":
             beyond = torch.where(advantages > 0, ratio > 1 + self._epsilon_high, ratio < 1 - self.epsilon)
             microbatch.metrics["clip_ratio/region_mean"] = beyond & (advantages != 0)
         if microbatch.ref_logprobs is not None:
             kl = self.kl(logprobs - microbatch.ref_logprobs)
             if self.kl_in == "loss":
-                kl = kl * losses.policy_ratio(logprobs - old, samples, "token") if self.use_bias_correction_kl else kl
+                if self.use_bias_correction_kl:
+                    kl = kl * losses.policy_ratio(logprobs - old, samples, "token")
                 per_token = per_token + microbatch.kl_coef * kl
             microbatch.metrics["kl"] = kl.detach()
         if self.entropy_coef:
@@ -176,11 +242,13 @@ class PolicyGradient:
 
     def _choose(self, name: str, choices: Collection[Any], or_function: bool = False) -> None:
         value = getattr(self, name)
-        if not (or_function and callable(value)) and value not in list(choices):
-            raise InputError(f"`{name}` must be one of {list(choices)}{' or a function' * or_function}, not {value!r}.")
+        if value in list(choices) or (or_function and callable(value)):
+            return
+        alternative = " or a function" if or_function else ""
+        raise InputError(f"`{name}` must be one of {list(choices)}{alternative}, not {value!r}.")
 
-    def _require(self, names: str, wording: str, holds: Callable[[float], bool]) -> None:
-        for name in names.split():
+    def _require(self, names: Sequence[str], wording: str, holds: Callable[[float], bool]) -> None:
+        for name in names:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and holds(value)):
                 raise InputError(f"`{name}` must be {wording}, not {value!r}.")

@@ -14,9 +14,8 @@ from lightning_rollout.callback import RolloutCallback
 from lightning_rollout.cli.memory_plan import STAYS_WHILE_GENERATING, engine_plan, trainer_plan
 from lightning_rollout.cli.trial import try_rewards
 from lightning_rollout.datamodule import RolloutDataModule
-from lightning_rollout.engines import Engine
 from lightning_rollout.records import Prompt
-from lightning_rollout.rollout.coordinator import Generation
+from lightning_rollout.run.run import Run
 from lightning_rollout.training.lazy_model import LazyModelModule
 from lightning_rollout.training.memory_plan import Plan
 from lightning_rollout.utils.memory import gibibytes
@@ -42,17 +41,18 @@ def check(trainer: Trainer, model: LightningModule, data: RolloutDataModule, rol
     trainer.datamodule, trainer.state.fn = data, TrainerFn.FITTING  # type: ignore[attr-defined]
     try:
         rollout.setup(trainer, model, TrainerFn.FITTING)
-        generation = rollout.generation
-        assert generation is not None
-        _show("Settings", [f"{name}: {rollout.settings[name]}" for name in _MAIN_SETTINGS if name in rollout.settings])
+        run = rollout.run
+        settings = run.state.settings
+        _show("Settings", [f"{name}: {settings[name]}" for name in _MAIN_SETTINGS if name in settings])
         sets = {f"{stage} {one[0].source}".strip(): one for stage, own in data.prompts.items() for one in own}
-        for first in list(sets.values())[:1]:
-            _show("The first prompt", _rendered(first[0], generation).split("\n"))
+        if sets:
+            first_set = next(iter(sets.values()))
+            _show("The first prompt", _rendered(first_set[0], run).split("\n"))
         _show("Tokens in a prompt", [_lengths(name, prompts) for name, prompts in sets.items() if prompts[0].token_ids])
-        trial = (generation.policy.codec, generation.runner.has_environments)
         for name, prompts in sets.items():
-            _show(f"Rewards on {name} row {prompts[0].index + 1}", try_rewards(generation.scorer, prompts[0], *trial))
-        _show("Memory for each device, estimated", list(_memory(trainer, data, rollout, generation)))
+            lines = try_rewards(run.options.scorer, prompts[0], run.policy.codec, run.options.runner.has_environments)
+            _show(f"Rewards on {name} row {prompts[0].index + 1}", lines)
+        _show("Memory for each device, estimated", list(_memory(data, run)))
     finally:
         rollout.teardown(trainer, model, TrainerFn.FITTING)
     print("The settings and the data are valid.")
@@ -63,12 +63,12 @@ def _show(heading: str, lines: list[str]) -> None:
         print(f"{heading}\n{textwrap.indent(os.linesep.join(lines), '  ')}\n".translate(_CONTROLS), flush=True)
 
 
-def _rendered(prompt: Prompt, generation: Generation) -> str:
+def _rendered(prompt: Prompt, run: Run) -> str:
     if not prompt.token_ids:
         return f"The workflow makes it from the row {prompt.columns!r:.2000}"
-    opening = generation.runner.first_opening(prompt)
+    opening = run.options.runner.first_opening(prompt)
     ids = opening.images.compact_ids if opening.images else opening.token_ids
-    return str(generation.policy.codec.tokenizer.decode(list(ids)))
+    return str(run.policy.codec.tokenizer.decode(list(ids)))
 
 
 def _lengths(name: str, prompts: list[Prompt]) -> str:
@@ -76,21 +76,24 @@ def _lengths(name: str, prompts: list[Prompt]) -> str:
     return f"{name}: {len(prompts)} prompts of {shortest:g} to {longest:g}, median {median:g}, 99% within {most:g}"
 
 
-def _memory(
-    trainer: Trainer, data: RolloutDataModule, rollout: RolloutCallback, generation: Generation
-) -> Iterator[str]:
-    own, engine = trainer_plan(trainer, data, generation), engine_plan(trainer, generation)
+def _memory(data: RolloutDataModule, run: Run) -> Iterator[str]:
+    trainer = run.trainer
+    own = trainer_plan(data, run)
+    engine = engine_plan(run)
     yield from _table("Trainer", own)
-    yield from _table(f"{generation.engine.name} engine", engine)
-    device, training = trainer.strategy.root_device, sum(own.values())
+    yield from _table(f"{run.options.engine.name} engine", engine)
+    device = trainer.strategy.root_device
+    training = sum(own.values())
     generating = engine["weights"] + engine["staging buffers"]
     if device.type == "cuda":
         room: Any = torch.cuda.get_device_properties(device).total_memory
-        needed = max(training, generating + sum(own[part] for part in STAYS_WHILE_GENERATING[rollout.offload]))
+        staying = sum(own[part] for part in STAYS_WHILE_GENERATING[run.options.offload])
+        needed = max(training, generating + staying)
     else:
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / trainer.num_devices
         needed = training + generating
-    needed = needed if isinstance(generation.engine, Engine) else training
+    if run.options.engine.overlaps_training:  # it has devices of its own
+        needed = training
     yield f"The peak without the KV cache is {gibibytes(needed)}, of {gibibytes(room)} on {device}."
     if needed > room:
         yield "That will not fit. Lower `data.max_tokens_per_microbatch`, or use `model.gradient_checkpointing=true`,"

@@ -1,15 +1,11 @@
 """Estimates what a run needs on each device, from the model's shapes alone."""
 
-from typing import Any
-
 import torch
-from lightning.pytorch import Trainer
 
 from lightning_rollout.datamodule import RolloutDataModule
-from lightning_rollout.engines.base import DTYPES, Engine
 from lightning_rollout.engines.sizing import kv_token_bytes
 from lightning_rollout.policy.activations import estimated_bytes
-from lightning_rollout.rollout.coordinator import Generation
+from lightning_rollout.run.run import Run
 from lightning_rollout.strategies.kinds import engine_dtype, shards_weights
 from lightning_rollout.training.memory_plan import (
     CPU_TOKENS,
@@ -25,27 +21,31 @@ from lightning_rollout.weights.staging import BUFFERS
 STAYS_WHILE_GENERATING = {None: ("weights", "optimizer", "reference"), "optimizer": ("weights",), "all": ()}
 
 
-def trainer_plan(trainer: Trainer, data: RolloutDataModule, generation: Generation) -> Plan:
-    policy, device, width = generation.policy, trainer.strategy.root_device, compute_width(trainer)
-    reference = policy.reference and policy.reference.source
+def trainer_plan(data: RolloutDataModule, run: Run) -> Plan:
+    trainer, policy = run.trainer, run.policy
+    device = trainer.strategy.root_device
+    width = compute_width(trainer)
+    reference = policy.reference.source if policy.reference else None
     frozen = reference.shapes().num_parameters() * width if reference else 0
-    state = state_plan(trainer, policy) | {"reference": frozen / (trainer.world_size if shards_weights(trainer) else 1)}
+    state = state_plan(trainer, policy)
+    state["reference"] = frozen / trainer.world_size if shards_weights(trainer) else frozen
     token_bytes = sum(estimated_bytes(model, width) for model in policy.models)
     budget = data.max_tokens_per_microbatch
     if budget is None and device.type == "cuda":
         room = torch.cuda.get_device_properties(device).total_memory - sum(state.values())
         budget = tokens_that_fit(trainer, policy, room, token_bytes)
-    tokens = max(budget or CPU_TOKENS, generation.max_model_len)
+    tokens = max(budget or CPU_TOKENS, run.generation.max_model_len)
     return state | pass_plan(trainer, policy, tokens, token_bytes)
 
 
-def engine_plan(trainer: Trainer, generation: Generation) -> Plan:
+def engine_plan(run: Run) -> Plan:
     """The KV cache is for a whole rollout at once. With less, the engine takes it in parts."""
-    engine, model = generation.engine, generation.policy.model
-    dtype: Any = DTYPES.get(engine.dtype, engine.dtype) or engine_dtype(trainer)  # type: ignore[arg-type]
-    team = engine.team_size if isinstance(engine, Engine) else 1
+    engine = run.options.engine
+    model = run.policy.model
+    dtype = engine.weight_dtype(engine_dtype(run.trainer))
+    team = engine.team_size
     weights = Export(model, torch.device("meta")).size(dtype)
-    tokens = generation.sequences * generation.max_model_len
+    tokens = run.generation.sequences * run.generation.max_model_len
     return {
         "weights": weights / team,
         "staging buffers": BUFFERS * min(engine.buffer_bytes, weights),

@@ -15,13 +15,16 @@ class PromptOrder:
     """
 
     def __init__(self, sets: list[list[Prompt]], weights: list[float], shuffle: bool) -> None:
-        self._sets, self._shuffle = sets, shuffle
+        self._sets = sets
+        self._shuffle = shuffle
         total = sum(map(len, sets))
         self._quotas = [max(1, round(total * weight / sum(weights))) for weight in weights]
-        places = np.argsort(np.concatenate([(np.arange(quota) + 0.5) / quota for quota in self._quotas]), kind="stable")
+        # Each set's turns are spread evenly between 0 and 1, and all are then taken in that order.
+        moments = np.concatenate([(np.arange(quota) + 0.5) / quota for quota in self._quotas])
+        places = np.argsort(moments, kind="stable")
         self._set_at = np.repeat(np.arange(len(sets)), self._quotas)[places]
         self._turn_at = np.concatenate([np.arange(quota) for quota in self._quotas])[places]
-        self._shuffles: dict[int, tuple[list[int], np.ndarray]] = {}
+        self._shuffles: dict[int, tuple[list[int], np.ndarray]] = {}  # by set: the latest key and its order
 
     def __len__(self) -> int:
         return len(self._set_at)
@@ -45,7 +48,7 @@ class PromptOrder:
         epoch, place = divmod(turn, len(prompts))
         if self._shuffle:
             key = [seed, epoch, number] if number else [seed, epoch]
-            if self._shuffles.get(number, (None,))[0] != key:
+            if number not in self._shuffles or self._shuffles[number][0] != key:
                 self._shuffles[number] = key, np.random.default_rng(key).permutation(len(prompts))
             place = self._shuffles[number][1][place]
         return replace(prompts[place], epoch=epoch)

@@ -42,7 +42,7 @@ def log_completions(trainer: Trainer, key: str, groups: list[Group]) -> None:
             "prompt": group.prompt.text,
             "completion": episode.text,
             "reward": episode.reward,
-            "advantage": episode.advantage,
+            **({"advantage": episode.advantage} if trainer.training else {}),
             **{f"rewards/{name}": score for name, score in episode.scores.items()},
             **{name: str(value) for name, value in episode.extras.items()},
         }

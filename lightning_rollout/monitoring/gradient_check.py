@@ -31,7 +31,7 @@ class GradientCheck:
         self._in_a_row += 1
         problem = f"The gradient after {trainer.global_step} steps is not finite"
         if self._in_a_row >= _MOST_IN_A_ROW or uses_deepspeed(trainer):  # which holds its gradients itself
-            before = f", nor were the {self._in_a_row - 1} before it" * (self._in_a_row > 1)
+            before = f", nor were the {self._in_a_row - 1} before it" if self._in_a_row > 1 else ""
             raise GradientError(f"{problem}{before}. The weights and the last checkpoint are unharmed. {_REMEDY}")
         rank_zero_warn(f"{problem}, so that update is skipped. {_REMEDY}")
         optimizer.zero_grad(set_to_none=True)

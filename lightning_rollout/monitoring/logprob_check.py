@@ -49,22 +49,24 @@ def check_logprobs(trainer: Trainer, microbatches: Sequence[MicroBatch], limit: 
 
 
 def _combined(parts: list[dict[str, float]]) -> dict[str, float]:
-    return {name: (max if name == "largest" else sum)([part[name] for part in parts]) for name in parts[0]}
+    sums = {name: sum(part[name] for part in parts) for name in parts[0]}
+    return sums | {"largest": max(part["largest"] for part in parts)}
 
 
 def _totals_by_engine(microbatches: Iterable[MicroBatch]) -> dict[int, dict[str, float]]:
-    # After a rollout's first update, only the old logprobs are those of the weights that sampled.
-    columns = [
-        torch.stack([one.engine_index, ours, one.sampling_logprobs, one.entropy.detach(), _is_fresh(one)])
-        for one in microbatches
-        if one.entropy is not None
-        and (ours := one.logprobs if one.old_logprobs is None else one.old_logprobs) is not None
-    ]
+    columns = []
+    for one in microbatches:
+        # After a rollout's first update, only the old logprobs are those of the weights that sampled.
+        ours = one.logprobs if one.old_logprobs is None else one.old_logprobs
+        if ours is not None and one.entropy is not None:
+            rows = [one.engine_index, ours, one.sampling_logprobs, one.entropy.detach(), _is_fresh(one)]
+            columns.append(torch.stack(rows))
     if not columns:
         return {}
-    table = torch.cat(columns, dim=1).cpu()
-    engines = set(table[0].unique().int().tolist()) - {NO_ENGINE}
-    return {engine: _totals(*table[1:, table[0] == engine]) for engine in sorted(engines)}
+    table = torch.cat(columns, dim=1).cpu()  # in one copy, since each waits for a GPU
+    engine_index, values = table[0], table[1:]
+    engines = set(engine_index.unique().int().tolist()) - {NO_ENGINE}
+    return {engine: _totals(*values[:, engine_index == engine]) for engine in sorted(engines)}
 
 
 def _is_fresh(microbatch: MicroBatch) -> Tensor:

@@ -32,7 +32,8 @@ def episode_metrics(trainer: Trainer, groups: Iterable[Group], pass_reward: floa
 
 def metrics_by_set(trainer: Trainer, groups: list[Group], pass_reward: float | None = None) -> dict[str, float]:
     """Those of all the groups, and under its name those of each named data set."""
-    metrics, own = episode_metrics(trainer, groups, pass_reward), {group.prompt.source for group in groups}
+    metrics = episode_metrics(trainer, groups, pass_reward)
+    own = {group.prompt.source for group in groups}
     for source in sorted(set().union(*world(trainer).gather(own)) - {""}):
         of_set = episode_metrics(trainer, [group for group in groups if group.prompt.source == source], pass_reward)
         metrics |= {f"{source}/{name}": value for name, value in of_set.items()}
@@ -62,20 +63,20 @@ def _observe(groups: Iterable[Group], pass_reward: float | None) -> Observations
         for name, values in group.metrics.items():
             seen[name] += values
         for episode in group.episodes:
-            scores = {f"rewards/{name}/mean": score for name, score in episode.scores.items()} | {
-                "reward": episode.reward
-            }
+            scores = {f"rewards/{name}/mean": score for name, score in episode.scores.items()}
+            scores["reward"] = episode.reward
             for name, score in scores.items():
                 if score is not None:
                     seen[name].append(score)
             seen["frac_unscored"].append(episode.reward is None)
             seen["completions/mean_length"].append(episode.num_tokens)
             seen["completions/clipped_ratio"].append(episode.finish_reason == "length")
-        rewards = [episode.outcome for episode in group.episodes if episode.outcome is not None]
         if pass_reward is None:
             seen["frac_reward_zero_std"].append(not group.varies)
         elif any(episode.scores for episode in group.episodes):
-            samples, passed = len(group.episodes), sum(reward >= pass_reward for reward in rewards)
-            for k in {samples, *(2**power for power in range(samples.bit_length()))}:
+            samples = len(group.episodes)
+            passed = sum(one.outcome is not None and one.outcome >= pass_reward for one in group.episodes)
+            powers_of_two = [2**power for power in range(samples.bit_length())]
+            for k in {samples, *powers_of_two}:
                 seen[f"pass@{k}"].append(pass_at_k(samples, passed, k))
     return seen

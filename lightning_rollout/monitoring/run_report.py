@@ -24,17 +24,23 @@ class RunReport:
         """On all ranks. The first one writes."""
         folder = local_log_dir(trainer)
         self._file = folder / "report.html" if folder and trainer.is_global_zero else None
-        self._title, self._written_at = title, time.monotonic()
+        self._title = title
+        self._written_at = time.monotonic()
 
     def refresh(self, trainer: Trainer) -> None:
         if self._file and time.monotonic() > self._written_at + _INTERVAL:
             self._write(self._file, f"Running at step {trainer.global_step}")
 
     def close(self, trainer: Trainer, exception: BaseException | None) -> None:
-        file, self._file = self._file, None
-        if file and self.history.rollouts:
-            cause = exception and f"{type(exception).__name__}: {exception}".partition("\n")[0]
-            self._write(file, f"{'Stopped' if cause else 'Finished'} at step {trainer.global_step}", cause or "")
+        file = self._file
+        self._file = None
+        if not (file and self.history.rollouts):
+            return
+        if exception is None:
+            self._write(file, f"Finished at step {trainer.global_step}")
+        else:
+            first_line = f"{type(exception).__name__}: {exception}".partition("\n")[0]
+            self._write(file, f"Stopped at step {trainer.global_step}", first_line)
 
     def _write(self, file: Path, state: str, cause: str = "") -> None:
         """A report that cannot be written must neither end the run nor hide why it ended."""

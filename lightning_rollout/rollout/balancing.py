@@ -9,10 +9,12 @@ from lightning_rollout.utils.ranks import Ranks
 
 def assign(costs: Sequence[int], ranks: int) -> list[int]:
     """A rank for each cost: the largest first, each to the rank that has least."""
-    loads, owners = [(0, rank) for rank in range(ranks)], [0] * len(costs)
+    loads = [(0, rank) for rank in range(ranks)]
+    owners = [0] * len(costs)
     for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
-        load, owners[place] = loads[0]
-        heapq.heapreplace(loads, (load + costs[place], owners[place]))
+        load, rank = loads[0]
+        owners[place] = rank
+        heapq.heapreplace(loads, (load + costs[place], rank))
     return owners
 
 

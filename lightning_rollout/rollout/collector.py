@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lightning_rollout.algorithms import PolicyGradient
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.engines.services import ReferenceService
 from lightning_rollout.records import Completion, Episode, Group, Prompt, Request, Sampling, derive_seed
@@ -17,7 +16,8 @@ from lightning_rollout.rewards.scorer import Scorer
 from lightning_rollout.utils.background import BackgroundLoop
 from lightning_rollout.workflows.episode_runner import EpisodeRunner
 
-_PROBES, _PROBE_TOKENS = 8, 4
+_PROBES = 8
+_PROBE_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,28 @@ class Order:
 
 
 class Collector:
+    """Plays and scores groups on the event loop.
+
+    Args:
+        needs_rewards: Whether the algorithm learns from them, as distillation does not.
+    """
+
     def __init__(
         self,
+        *,
         loop: BackgroundLoop,
         pool: Pool,
         runner: EpisodeRunner,
         scorer: Scorer,
-        algorithm: PolicyGradient,
         reference: ReferenceService | None,
+        needs_rewards: bool,
     ) -> None:
-        self._loop, self._pool, self._runner, self._scorer = loop, pool, runner, scorer
-        self._algorithm, self._reference = algorithm, reference
+        self._loop = loop
+        self._pool = pool
+        self._runner = runner
+        self._scorer = scorer
+        self._reference = reference
+        self._needs_rewards = needs_rewards
         self._on_episode: Callable[[], object] | None = None
         self._running: set[Future[Group]] = set()
         self.generated_at = 0.0  # when the latest episode ended
@@ -64,29 +75,28 @@ class Collector:
             self._on_episode = None
 
     def review(self, groups: list[Group], order: Order) -> None:
-        only_source = order.training and not self._scorer.rewards and self._algorithm.advantage != "ignored"
+        """Stops the run if most rewards, episodes or tool calls have failed."""
+        only_source = order.training and self._needs_rewards and not self._scorer.rewards
         self._scorer.review()
         self._runner.review(groups, must_score=only_source)
 
     async def probe(self, order: Order) -> list[Completion]:
         """A few tokens from each engine, which are fresh even if all that will be trained on is not."""
         sampling = replace(order.sampling, max_tokens=min(order.sampling.max_tokens, _PROBE_TOKENS))
-        prompt_ids, step = self._runner.renderer.codec.encode_text("The")[-1:], order.trainer_state.global_step
+        prompt_ids = self._runner.renderer.codec.encode_text("The")[-1:]
+        step = order.trainer_state.global_step
         requests = [Request(prompt_ids, sampling, derive_seed(order.seed, step, one)) for one in range(_PROBES)]
         return await self._pool.ask_each(requests)
 
-    async def complete(self, group: Group, sampling: Sampling, training: bool = True) -> None:
-        """Adds to a scored group what training needs."""
-        algorithm, episodes = self._algorithm, group.episodes
-        advantages = algorithm.advantages([algorithm.shaped_reward(one, sampling.max_tokens) for one in episodes])
-        for episode, advantage in zip(episodes, advantages, strict=True):
-            episode.advantage = float(advantage)
-        if self._reference and training:
-            whole = replace(sampling, top_k=0, top_p=1.0)
-            calls = [self._reference.logprobs(turn, whole) for episode in episodes for turn in episode.turns]
-            scores = iter(await asyncio.gather(*calls))
-            for episode in episodes:
-                episode.turns = [replace(turn, ref_logprobs=next(scores)) for turn in episode.turns]
+    async def add_reference(self, group: Group, sampling: Sampling) -> None:
+        """The logprobs of a reference that runs elsewhere, if there is one."""
+        if self._reference is None:
+            return
+        whole = replace(sampling, top_k=0, top_p=1.0)
+        calls = [self._reference.logprobs(turn, whole) for episode in group.episodes for turn in episode.turns]
+        scores = iter(await asyncio.gather(*calls))
+        for episode in group.episodes:
+            episode.turns = [replace(turn, ref_logprobs=next(scores)) for turn in episode.turns]
 
     async def close(self) -> None:
         for future in list(self._running):
@@ -96,10 +106,11 @@ class Collector:
 
     async def _group(self, prompt: Prompt, order: Order) -> Group:
         """Scored as soon as it is complete, while the engine goes on with the others."""
-        group, row = Group(prompt, []), (prompt.source, prompt.index) if prompt.source else prompt.index
+        group = Group(prompt, [])
+        row = (prompt.source, prompt.index) if prompt.source else prompt.index
         key = (order.seed, order.training, order.trainer_state.global_step, prompt.epoch, row)
-        # Every evaluation meets the same tasks.
-        task_seed = derive_seed(*(key if order.training else [row])) % 2**31
+        task_key = key if order.training else (row,)  # every evaluation meets the same tasks
+        task_seed = derive_seed(*task_key) % 2**31
         sample = partial(self._pool.generate, route=key, evaluation=not order.training)
 
         async def play(number: int) -> Episode:
@@ -113,5 +124,6 @@ class Collector:
         self._runner.settle(group, is_only_source=not self._scorer.rewards)
         await self._scorer.score(group, order.trainer_state, self._loop.run_in_caller)
         self._runner.release(group)
-        await self.complete(group, order.sampling, order.training)
+        if order.training:
+            await self.add_reference(group, order.sampling)
         return group

@@ -1,175 +1,138 @@
-"""A rank's turn at generating: the engines and the reward models come in, collect, and leave again."""
+"""The step, from prompts to the batches that the module trains on."""
 
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_rollout.engines import Engine
-from lightning_rollout.engines.fleet import Fleet
-from lightning_rollout.engines.placements.colocated import ColocatedEngine
-from lightning_rollout.engines.placements.dedicated import DedicatedEngines
-from lightning_rollout.engines.pool import Pool
-from lightning_rollout.engines.services import RunContext, Service
-from lightning_rollout.errors import EngineError
-from lightning_rollout.monitoring.display import generation_bar
-from lightning_rollout.records import Completion, Group, Prompt, Sampling
-from lightning_rollout.rewards.model import RewardModel
-from lightning_rollout.rewards.scorer import Scorer
-from lightning_rollout.rollout.collector import Collector, Order
+from lightning_rollout.monitoring.reporter import Reporter
+from lightning_rollout.records import ExperienceBatch, Group, Prompt
+from lightning_rollout.rollout.balancing import balance
+from lightning_rollout.rollout.collector import Order
+from lightning_rollout.rollout.generation import Generation
+from lightning_rollout.rollout.options import RolloutOptions
+from lightning_rollout.rollout.schedule import Schedule
+from lightning_rollout.rollout.sources import GroupSource, Rollout
 from lightning_rollout.rollout.trainer_state import trainer_state
-from lightning_rollout.strategies.kinds import local_log_dir, world
-from lightning_rollout.strategies.signals import is_terminated, stop_if_terminated
-from lightning_rollout.training.policy import Policy
-from lightning_rollout.training.reference import Frozen
-from lightning_rollout.utils.background import BackgroundLoop
-from lightning_rollout.utils.memory import sparing_old_objects
-from lightning_rollout.workflows.episode_runner import EpisodeRunner
-
-Choose = Callable[[set[int]], list[int] | None]  # of all ranks' finished places: those to take, or None to wait
-_TICK = 0.02
+from lightning_rollout.rollout.transforms import transform_groups
+from lightning_rollout.strategies.kinds import world
+from lightning_rollout.training.experience import ExperienceMaker
 
 
-@dataclass
-class Turn:
-    """One wake of the engines, and what it has collected on this rank."""
+class Coordinator:
+    """Makes a run's batches when its loaders ask for them. Every rank has one, and makes the same calls."""
 
-    generation: "Generation"
-    order: Order
-    groups: list[Group] = field(default_factory=list)
-    probes: list[Completion] = field(default_factory=list)
-    seconds: Counter[str] = field(default_factory=Counter)
+    def __init__(
+        self,
+        *,
+        trainer: Trainer,
+        options: RolloutOptions,
+        generation: Generation,
+        source: GroupSource,
+        experience: ExperienceMaker,
+        reporter: Reporter,
+        schedule: Schedule,
+        seed: int,
+    ) -> None:
+        self.trainer = trainer
+        self._options = options
+        self._reporter = reporter
+        self.generation = generation
+        self.experience = experience
+        # A resume may replace these three.
+        self.source = source
+        self.schedule = schedule
+        self.seed = seed
+        self._taken_at_step = -1
+        self._source_before_taking: dict[str, Any] = {}
 
-    def collect(self, prompts: dict[int, Prompt]) -> dict[int, Group]:
-        """All ranks give the same prompts, by their places. Each gets the groups of those that fell to it."""
-        return self.finish(self.start(prompts))[1]
+    def train_batches(self, first: int, count: int) -> list[ExperienceBatch]:
+        """The batches of `count` of the schedule's steps from `first` on, or the minibatches of one.
 
-    def start(self, prompts: dict[int, Prompt]) -> dict[int, Future[Group]]:
-        places = self.generation.engines.own_share(list(prompts))
-        started = self.generation.collector.start([prompts[place] for place in places], self.order)
-        return dict(zip(places, started, strict=True))
+        The comments name the calls between ranks, which all ranks reach in this order.
+        """
+        trainer = self.trainer
+        ranks = world(trainer)
+        steps = range(first, first + count)
+        self._begin_rollout()
 
-    def finish(
-        self, running: dict[int, Future[Group]], choose: Choose | None = None
-    ) -> tuple[list[int], dict[int, Group]]:
-        """Waits for all, or for those that `choose` names. Returns their places, and this rank's groups among them."""
-        generation, began = self.generation, time.perf_counter()
-        collector, ranks = generation.collector, world(generation.trainer)
-        episodes = sum(not one.done() for one in running.values()) * self.order.num_generations
-        with generation_bar(generation.trainer, episodes) as advance, collector.counting(advance):
-            chosen = generation.wait(running, choose)
-        groups = {place: running[place].result() for place in chosen if place in running}
+        # Agree on each phase's failures. Sharded weights are all-reduced on their way to the engines.
+        with self.generation.awake(self._order(), probe=self._needs_probes) as wake:
+            # Gather which prompts have finished, until the rollout is complete. A sampler's choices come first.
+            rollout = self.source.take(wake, self.schedule, steps)
+
+        # Agree on the failures of the user's functions.
         with ranks.together():
-            collector.review(list(groups.values()), self.order)
-        self.groups += groups.values()
-        generated = max(began, collector.generated_at)
-        self.seconds.update({"generate": generated - began, "reward": time.perf_counter() - generated})
-        return chosen, groups
+            self._prepare_groups(rollout)
+        # Gather the groups' metrics.
+        self._reporter.collected(trainer, wake.groups, dict(wake.seconds), self.generation.placement.metrics())
+        self._options.scorer.warn_if_constant(wake.groups)
 
+        # Gather the groups' sizes, and exchange the groups.
+        skips = self.generation.policy.skips_zero_advantage
+        parts = rollout.split(self.experience.algorithm.num_minibatches)
+        balanced = [balance(ranks, rollout.prompts, part, skips) for part in parts]
 
-@dataclass
-class Generation:
-    trainer: Trainer
-    policy: Policy
-    engine: Engine | Fleet
-    runner: EpisodeRunner
-    scorer: Scorer
-    max_model_len: int
-    offload: str | None
-    record_routing: bool
-    sequences: int  # that each engine generates at once
-    started: bool = False
-    _cleanup: ExitStack = field(default_factory=ExitStack)
+        # Gather the counts of tokens and of micro-batches, then run the passes without gradients.
+        batches = self.experience.make(balanced, wake.probes)
+        self._reporter.show_completions(trainer, [group for part in balanced for group in part])
+        return batches
+
+    def evaluate(self, prompts: list[Prompt]) -> dict[int, Group]:
+        """This rank's groups, by their prompts' places. They all come from one wake."""
+        self.start()
+        with self.generation.awake(self._order()) as wake:
+            groups = wake.collect(dict(enumerate(prompts)))
+        self._reporter.evaluated(self.trainer, wake.groups)
+        return groups
 
     def start(self) -> None:
-        """When the model is on its device and a checkpoint has been restored."""
-        trainer, policy, keep = self.trainer, self.policy, self._cleanup.enter_context
-        policy.ready(bool(self.offload))
-        device, funcs = trainer.strategy.root_device, [reward.func for reward in self.scorer.rewards]
-        models = {func.model.to(device) for func in funcs if isinstance(func, RewardModel)}
-        self._reward_models = [keep(closing(Frozen(model, device, bool(self.offload)))) for model in models]
-        self.loop, self.pool = keep(closing(BackgroundLoop())), Pool()
-        devices = getattr(trainer.strategy, "parallel_devices", None) or [device]
-        context = RunContext(device, devices, self.loop, local_log_dir(trainer), policy.codec.tokenizer)
-        self.engines: ColocatedEngine | DedicatedEngines = (
-            DedicatedEngines(self.engine, policy.model, trainer, self.pool, context)
-            if isinstance(self.engine, Fleet)
-            else ColocatedEngine(self.engine, policy.model, trainer, self.pool, context, self.offload, self.sequences)
-        )
-        keep(closing(self.engines))
-        with world(trainer).together():
-            for part in {id(part): part for part in (policy.reference_service, *funcs)}.values():
-                if self._collects and isinstance(part, Service):
-                    keep(closing(part)).start(context)
-        with self._reward_models_present():  # so that the engine leaves room for them
-            processor = policy.codec.vision and policy.codec.vision.processor
-            self.engines.start(self.max_model_len, self.record_routing, processor)
-        parts = (self.runner, self.scorer, policy.algorithm, policy.reference_service)
-        self.collector, self.started = Collector(self.loop, self.pool, *parts), True
-        keep(sparing_old_objects(device))
-        self._cleanup.callback(lambda: wait([self.loop.submit(self.collector.close())], timeout=5))
-
-    @contextmanager
-    def turn(self, sampling: Sampling, count: int, seed: int, probe: bool = False) -> Iterator[Turn]:
-        """With `probe`, each engine also samples a few tokens under the new weights, for the logprob check."""
-        trainer = self.trainer
-        turn = Turn(self, Order(sampling, count, seed, trainer.training, trainer_state(trainer)))
-        with self._reward_models_present(), self.engines.awake() as engine_seconds:
-            probes = self.loop.submit(self.collector.probe(turn.order)) if probe and self._collects else None
-            yield turn
-            with world(trainer).together():
-                turn.probes = probes.result() if probes else []
-        turn.seconds.update(engine_seconds)
-
-    def wait(self, running: dict[int, Future[Any]], choose: Choose | None = None, tick: float = _TICK) -> list[int]:
-        """All ranks wait together, and run their sync rewards meanwhile. Engines that die are brought back."""
-        ranks, finished, failures = world(self.trainer), set[int](), list[BaseException]()
-
-        def note(place: int, future: Future[Any]) -> None:
-            if failure := EngineError("The work was cancelled.") if future.cancelled() else future.exception():
-                failures.append(failure)
-            finished.add(place)
-            self.loop.wake_helper()
-
-        def must_meet() -> bool:
-            return (
-                len(finished) == len(running) or bool(failures) or self.engines.stalled or is_terminated(self.trainer)
-            )
-
-        for place, future in running.items():
-            future.add_done_callback(partial(note, place))
-        seconds = 0.0 if choose else None
-        while True:
-            self.loop.help(must_meet, seconds)
-            report = (set(finished), self.engines.stalled, is_terminated(self.trainer))
-            by_rank, stalled, terminated = zip(*ranks.gather(report), strict=True)
-            if any(terminated):  # before any failure, which the same signal may have caused
-                stop_if_terminated(self.trainer)
-            with ranks.together():
-                for failure in failures:
-                    raise failure
-            done, seconds = set[int]().union(*by_rank), tick if choose else None
-            if any(stalled):
-                self.engines.revive()
-            elif (chosen := choose(done) if choose else sorted(done)) is not None:
-                return chosen
+        """At the first batch, which after a resume may be one that was sampled before."""
+        if not self.generation.started:
+            self._reporter.report.open(self.trainer, self.generation.policy.name)
+            self.generation.start()
 
     def close(self) -> None:
-        self._cleanup.close()
+        self.source.close()
+        self.generation.close()
+
+    def source_state(self) -> dict[str, Any]:
+        """Groups count as trained once the optimizer has stepped on them. A resumed run takes the others again."""
+        if self.trainer.global_step > self._taken_at_step:
+            return self.source.state_dict()
+        return self._source_before_taking
+
+    def _begin_rollout(self) -> None:
+        self.start()
+        self._reporter.begin_rollout()
+        self._source_before_taking = self.source.state_dict()
+        self._taken_at_step = self.trainer.global_step
+        module = self.trainer.lightning_module
+        if module.automatic_optimization:
+            module.zero_grad()  # frees the last step's gradients for the engine
+
+    def _order(self) -> Order:
+        options = self._options
+        training = self.trainer.training
+        return Order(
+            sampling=options.sampling if training else options.val_sampling,
+            num_generations=options.num_generations if training else options.val_num_generations,
+            seed=self.seed,
+            training=training,
+            trainer_state=trainer_state(self.trainer),
+        )
 
     @property
-    def _collects(self) -> bool:
-        return bool(self.engines.own_share(list(range(self.trainer.world_size))))
+    def _needs_probes(self) -> bool:
+        """Whether the logprob check might otherwise find no token that the present weights sampled."""
+        return self.source.may_be_stale or self._options.group_transform is not None
 
-    @contextmanager
-    def _reward_models_present(self) -> Iterator[None]:
-        with ExitStack() as present:
-            for model in self._reward_models:
-                present.enter_context(model.present())
-            yield
+    def _prepare_groups(self, rollout: Rollout) -> None:
+        """The user's transform, and then the advantages."""
+        if transform := self._options.group_transform:
+            rollout.groups = transform_groups(transform, rollout.groups)
+        algorithm = self.experience.algorithm
+        if algorithm.kl_enters_baseline:
+            return  # its rewards are complete only once the reference has run
+        limit = self._options.sampling.max_tokens
+        for group in rollout.groups.values():
+            algorithm.assign_advantages(group, [algorithm.shaped_reward(one, limit) for one in group.episodes])

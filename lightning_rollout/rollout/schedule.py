@@ -1,5 +1,6 @@
 """Which prompts each of Lightning's batches holds, also after a resume with other sizes."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -15,10 +16,12 @@ class Shape:
     def steps_per_epoch(self) -> int:
         """A step is one batch of prompts."""
         count = self.steps_for(self.prompts_per_epoch)
-        return count + (-count % self.accumulation if self.is_padded else 0)
+        if self.is_padded:
+            return math.ceil(count / self.accumulation) * self.accumulation
+        return count
 
     def steps_for(self, prompts: int) -> int:
-        return -(-prompts // self.prompts_per_step)
+        return math.ceil(prompts / self.prompts_per_step)
 
 
 @dataclass
@@ -47,7 +50,8 @@ class Schedule:
 
     def places(self, step: int) -> range:
         """An epoch's last step may have fewer, and any after it have none."""
-        total, size = self.shape.prompts_per_epoch, self.shape.prompts_per_step
+        total = self.shape.prompts_per_epoch
+        size = self.shape.prompts_per_step
         epoch, step = divmod(step, self.shape.steps_per_epoch)
         if epoch == self.first_prompt // total:
             start = self.first_prompt + (step - self.first_step_in_epoch) * size
@@ -66,4 +70,4 @@ class Schedule:
     def keep_order(self, place: int, seed: int) -> None:
         """Until the end of the epoch that `place` is in."""
         self.earlier_seed = self.seed_at(place, seed)
-        self.earlier_seed_until = place + -place % self.shape.prompts_per_epoch
+        self.earlier_seed_until = math.ceil(place / self.shape.prompts_per_epoch) * self.shape.prompts_per_epoch

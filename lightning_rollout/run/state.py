@@ -10,17 +10,17 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 from lightning_rollout.errors import InputError
 from lightning_rollout.monitoring.reporter import Reporter
+from lightning_rollout.patches.lightning import batches_in_checkpoint
 from lightning_rollout.policy.fingerprint import Fingerprint, vocabulary_digest
-from lightning_rollout.rollout.loaders import Rollouts
+from lightning_rollout.rollout.coordinator import Coordinator
 from lightning_rollout.rollout.schedule import Schedule, Shape
-from lightning_rollout.rollout.staleness import StalenessScheduler
 from lightning_rollout.run.optimizer_settings import Settings, apply_changes, optimizer_settings
 from lightning_rollout.run.settings import report_change
 from lightning_rollout.strategies.checkpoints import batches_trained, move_within_epoch
 from lightning_rollout.strategies.kinds import world
 from lightning_rollout.training.policy import Policy
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _ADDED_SINCE_FORMAT_1: dict[str, Any] = {
     "kl_coef": None,
     "unfinished": [],
@@ -31,6 +31,7 @@ _ADDED_SINCE_FORMAT_1: dict[str, Any] = {
     "optimizer": None,
     "identity": {},
     "schedule": None,
+    "sampler": None,
 }
 
 
@@ -38,17 +39,24 @@ _ADDED_SINCE_FORMAT_1: dict[str, Any] = {
 class RunState:
     trainer: Trainer
     policy: Policy
-    rollouts: Rollouts
+    coordinator: Coordinator
     reporter: Reporter
     settings: dict[str, Any]
     data_digest: str
     seed_is_chosen: bool  # else a resumed run keeps the checkpoint's
     _optimizer: Settings | None = None
+    _optimizer_kinds: list[str] | None = None
     _resumed: dict[str, Any] | None = None
 
     def begin_fit(self) -> None:
         """When the optimizers have been made, and not yet restored."""
         self._optimizer = optimizer_settings(self.trainer)
+        self._optimizer_kinds = [_kind(optimizer) for optimizer in self.trainer.optimizers]
+        saved = self._resumed and self._resumed["identity"].get("optimizers")
+        if saved and saved != self._optimizer_kinds:
+            raise InputError(
+                f"The checkpoint holds the state of {saved}, which cannot go on as {self._optimizer_kinds}."
+            )
 
     def begin_training(self) -> None:
         """When all has been restored."""
@@ -57,35 +65,37 @@ class RunState:
         self._resumed = None
         if self.trainer.enable_autolog_hparams:
             for logger in self.trainer.loggers:
-                logger.log_hyperparams(self.settings | {"seed": self.rollouts.seed})
+                logger.log_hyperparams(self.settings | {"seed": self.coordinator.seed})
 
     def state_dict(self) -> dict[str, Any]:
-        rollouts, batches, start = self.rollouts, batches_trained(self.trainer), self.policy.start.fingerprint
-        _, updates = rollouts.schedule.locate(batches)
-        return {
+        coordinator = self.coordinator
+        start = self.policy.start.fingerprint
+        _, updates = coordinator.schedule.locate(batches_trained(self.trainer))
+        own = {
             "format": FORMAT_VERSION,
-            "seed": rollouts.seed,
+            "seed": coordinator.seed,
             "initial_validation": self.reporter.initial_validation,
-            "endpoint": rollouts.serving and rollouts.serving.state_dict(),
-            "window": rollouts.window and rollouts.window.state_dict(self.trainer.global_step),
             "curves": deepcopy(self.reporter.report.history.curves),
             "settings": self.settings,
             "optimizer": self._optimizer,
-            "identity": self._identity | {"model": start and list(start)},
-            "schedule": asdict(rollouts.schedule),
-        } | rollouts.maker.state_dict(has_updates_to_go=updates > 0)
+            "identity": self._identity | {"model": list(start) if start else None, "optimizers": self._optimizer_kinds},
+            "schedule": asdict(coordinator.schedule),
+        }
+        of_source = {"endpoint": None, "window": None, "sampler": None} | coordinator.source_state()
+        return own | of_source | coordinator.experience.state_dict(has_updates_to_go=updates > 0)
 
     def load(self, saved: dict[str, Any], checkpoint: dict[str, Any]) -> None:
         """It may change the checkpoint's counts of batches, which Lightning reads later."""
         if saved["format"] > FORMAT_VERSION:
             raise InputError(f"The checkpoint has format {saved['format']}: upgrade lightning-rollout to open it.")
-        state, rollouts, is_fit = _ADDED_SINCE_FORMAT_1 | saved, self.rollouts, self.trainer.state.fn == "fit"
+        state = _ADDED_SINCE_FORMAT_1 | saved
+        is_fit = self.trainer.state.fn == "fit"
         with world(self.trainer).together():
             self._refuse_other_parts(state["identity"], is_fit)
         self.reporter.initial_validation = state["initial_validation"]
         self.reporter.report.history.curves = deepcopy(state["curves"])
         if not self.seed_is_chosen:
-            rollouts.seed = state["seed"]
+            self.coordinator.seed = state["seed"]
         if not is_fit:
             return
         changed = self._report_changes(state["settings"] | {"seed": state["seed"]})
@@ -95,14 +105,9 @@ class RunState:
         if "algorithm.beta" in changed:
             state["kl_coef"] = None
         self._find_place(state, checkpoint, any(name.startswith("algorithm.") for name in changed))
-        rollouts.maker.load_state_dict(state)
-        if rollouts.serving and state["endpoint"]:
-            rollouts.serving.load_state_dict(state["endpoint"])
-        if state["window"]:
-            # A run that is no longer ahead of itself must still train on the prompts that were under way.
-            rollouts.window = rollouts.window or StalenessScheduler(0, None, overlaps=False)
-            rollouts.window.load_state_dict(state["window"])
-        self._resumed = {"optimizer": state["optimizer"]}
+        self.coordinator.experience.load_state_dict(state)
+        self.coordinator.source = self.coordinator.source.restored(state)
+        self._resumed = {"optimizer": state["optimizer"], "identity": state["identity"]}
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
@@ -128,7 +133,7 @@ class RunState:
             self.policy.start.resume(Fingerprint(*identity["model"]))
 
     def _report_changes(self, before: dict[str, Any]) -> list[str]:
-        now = self.settings | {"seed": self.rollouts.seed}
+        now = self.settings | {"seed": self.coordinator.seed}
         changed = [name for name, value in now.items() if before.get(name, value) != value]
         for name in changed:
             report_change(name, before[name], now[name])
@@ -143,28 +148,37 @@ class RunState:
                 state["patience"] = callback.patience
 
     def _find_place(self, state: dict[str, Any], checkpoint: dict[str, Any], algorithm_changed: bool) -> None:
-        rollouts, shape = self.rollouts, self.rollouts.schedule.shape
-        batches = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["processed"]
+        coordinator = self.coordinator
+        shape = coordinator.schedule.shape
+        batches = batches_in_checkpoint(checkpoint)
         if saved := state["schedule"]:
-            rollouts.schedule = Schedule(**saved | {"shape": Shape(**saved["shape"])})
-        seen = rollouts.schedule.prompts_seen(batches)
+            coordinator.schedule = Schedule(**saved | {"shape": Shape(**saved["shape"])})
+        seen = coordinator.schedule.prompts_seen(batches)
         if self._is_other(state["identity"], "data"):
             rank_zero_info("The training prompts differ from the checkpoint's, so they begin at their start.")
-            state.update(window=None, unfinished=[])
-            return self._go_on_from(Schedule(shape, batches), checkpoint)
-        if rollouts.seed != state["seed"]:
-            rollouts.schedule.keep_order(seen, state["seed"])
-        if rollouts.schedule.shape != shape or algorithm_changed:
+            state.update(window=None, unfinished=[], sampler=None)
+            self._go_on_from(Schedule(shape, batches), checkpoint)
+            return
+        if coordinator.seed != state["seed"]:
+            coordinator.schedule.keep_order(seen, state["seed"])
+        if coordinator.schedule.shape != shape or algorithm_changed:
             state["unfinished"] = []
-            moved = replace(rollouts.schedule, shape=shape, first_batch=batches, first_prompt=seen)
+            moved = replace(coordinator.schedule, shape=shape, first_batch=batches, first_prompt=seen)
             self._go_on_from(moved, checkpoint)
 
     def _go_on_from(self, schedule: Schedule, checkpoint: dict[str, Any]) -> None:
         """Lightning's epoch then ends with the data's, as nearly as whole updates allow."""
-        shape, limit = schedule.shape, self.trainer.limit_train_batches
-        self.rollouts.schedule = schedule
+        shape = schedule.shape
+        limit = self.trainer.limit_train_batches
+        self.coordinator.schedule = schedule
         if not (isinstance(limit, float) and limit == 1):  # its epochs are not the data's
-            return move_within_epoch(checkpoint, 0, ends_epoch=False)
+            move_within_epoch(checkpoint, 0, ends_epoch=False)
+            return
         batch = schedule.first_step_in_epoch * shape.updates_per_rollout
         ends_epoch = schedule.first_prompt > 0 and schedule.first_prompt % shape.prompts_per_epoch == 0
         move_within_epoch(checkpoint, batch - batch % shape.accumulation, ends_epoch)
+
+
+def _kind(optimizer: Any) -> str:
+    """DeepSpeed puts an optimizer of its own around the module's."""
+    return type(getattr(optimizer, "optimizer", optimizer)).__name__

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from lightning_rollout.algorithms import make_algorithm, settings_of
@@ -21,6 +21,7 @@ from lightning_rollout.policy.loading import ModelSource, load_tokenizer
 from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
+from lightning_rollout.training.module_protocol import ModuleSettings
 from lightning_rollout.training.reference import Reference
 from lightning_rollout.training.start import Start
 from lightning_rollout.utils.memory import cache_host_allocations, use_expandable_segments
@@ -28,50 +29,36 @@ from lightning_rollout.weights.export import unwrap
 
 
 class Policy:
-    """Built in `setup`, before the Trainer has moved, cast or sharded the model."""
+    """A RolloutModule's models, tokenizer, algorithm and reference.
 
-    def __init__(self, trainer: Trainer, module: LightningModule, replay_routing: bool) -> None:
-        self._trainer, self._module, self._replay_routing = trainer, module, replay_routing
-        model = getattr(module, "model", None)
-        if not isinstance(model, torch.nn.Module) or not hasattr(unwrap(model), "get_output_embeddings"):
-            raise InputError(
-                f"{type(module).__name__} must keep its Hugging Face causal language model in `self.model`."
-            )
-        prepare.check_exportable(model)
+    It is built in `setup`, before the Trainer has moved, cast or sharded the model.
+    """
+
+    def __init__(self, trainer: Trainer, module: Any, replay_routing: bool) -> None:
+        self._trainer = trainer
+        self._module = module
+        self._replay_routing = replay_routing
+        base = self._checked_base()
         remove_hub_kernels(module)
         if trainer.strategy.root_device.type == "cuda":
             use_expandable_segments()
-        for one in self.models:
-            prepare.train_without_noise(one)
-        base = unwrap(model)
-        if replay_routing and not expert_layers(model):
-            raise InputError(f"`replay_routing` is for a mixture of experts, and {type(base).__name__} is none.")
-        tokenizer = getattr(module, "tokenizer", None)
+        for model in self.models:
+            prepare.train_without_noise(model)
+        settings = ModuleSettings.of(module)
+        tokenizer = settings.tokenizer
         if tokenizer is None:
             tokenizer = load_tokenizer(base.name_or_path, vision=ModelSource(base).reads_images())
         self.name: str = Path(base.name_or_path).name or type(base).__name__
         self.codec = Codec(tokenizer, base)
-        tokenizer = self.codec.tokenizer
-        algorithm = self.algorithm = settings_of(make_algorithm(getattr(module, "algorithm", "grpo")))
-        if algorithm.updates_per_rollout > 1 and trainer.accumulate_grad_batches > 1:
-            raise InputError(
-                "`num_iterations` and `num_minibatches` cannot be combined with `accumulate_grad_batches`. "
-                "Raise `prompts_per_step` instead: memory does not depend on it."
-            )
-        if getattr(module, "compile_layers", False) and uses_deepspeed(trainer) and shards_weights(trainer):
-            raise InputError("`compile_layers` cannot be used with ZeRO-3, which gathers weights inside each layer.")
-        if algorithm.critic and self.critic is None:
-            raise InputError(f"The algorithm needs a critic, and {type(module).__name__} has no `self.critic`.")
-        self.reference = self.reference_service = None
-        has_kl = bool(algorithm.beta) and trainer.state.fn == "fit"
-        self.start = Start(module, has_kl and algorithm.reference is None, continues=trainer.global_step > 0)
-        if has_kl:
-            if isinstance(algorithm.reference, ReferenceService):
-                self.reference_service = algorithm.reference
-            else:
-                self.reference = Reference(module, algorithm.reference, tokenizer, self.start)
         self.context_length: int | None = getattr(base.config.get_text_config(), "max_position_embeddings", None)
-        self._buffers = [buffer for one in self.models for buffer in prepare.fp32_buffers(one)]
+        self.algorithm = settings_of(make_algorithm(settings.algorithm))
+        self.loss_is_known = settings.loss_is_known
+        # Otherwise, a token may get an advantage where its episode has none.
+        self.skips_zero_advantage = settings.skip_zero_advantage and self.algorithm.advantages_are_final
+        self._compiles_layers = settings.compile_layers
+        self._check_settings()
+        self._find_reference()
+        self._buffers = [buffer for model in self.models for buffer in prepare.fp32_buffers(model)]
 
     @property
     def model(self) -> Any:
@@ -108,7 +95,7 @@ class Policy:
             prepare.enable_routing_replay(self.model, device)
         if trainer.state.fn == "fit":
             self._check_gradient_flow()
-        if getattr(self._module, "compile_layers", False):
+        if self._compiles_layers:
             for model in self.models:
                 self._compile(model)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -121,6 +108,42 @@ class Policy:
             )
         if device.type == "cpu":
             cache_host_allocations()
+
+    def _checked_base(self) -> Any:
+        """The Hugging Face model inside any wrappers."""
+        model = getattr(self._module, "model", None)
+        if not isinstance(model, torch.nn.Module) or not hasattr(unwrap(model), "get_output_embeddings"):
+            raise InputError(
+                f"{type(self._module).__name__} must keep its Hugging Face causal language model in `self.model`."
+            )
+        prepare.check_exportable(model)
+        base = unwrap(model)
+        if self._replay_routing and not expert_layers(model):
+            raise InputError(f"`replay_routing` is for a mixture of experts, and {type(base).__name__} is none.")
+        return base
+
+    def _check_settings(self) -> None:
+        trainer = self._trainer
+        if self.algorithm.updates_per_rollout > 1 and trainer.accumulate_grad_batches > 1:
+            raise InputError(
+                "`num_iterations` and `num_minibatches` cannot be combined with `accumulate_grad_batches`. "
+                "Raise `prompts_per_step` instead: memory does not depend on it."
+            )
+        if self._compiles_layers and uses_deepspeed(trainer) and shards_weights(trainer):
+            raise InputError("`compile_layers` cannot be used with ZeRO-3, which gathers weights inside each layer.")
+        if self.algorithm.critic and self.critic is None:
+            raise InputError(f"The algorithm needs a critic, and {type(self._module).__name__} has no `self.critic`.")
+
+    def _find_reference(self) -> None:
+        chosen = self.algorithm.reference
+        has_kl = bool(self.algorithm.beta) and self._trainer.state.fn == "fit"
+        self.start = Start(self._module, has_kl and chosen is None, continues=self._trainer.global_step > 0)
+        self.reference: Reference | None = None
+        self.reference_service: ReferenceService | None = None
+        if has_kl and isinstance(chosen, ReferenceService):
+            self.reference_service = chosen
+        elif has_kl:
+            self.reference = Reference(self._module, chosen, self.codec.tokenizer, self.start)
 
     def _compile(self, model: Any) -> None:
         fuse(model)
