@@ -96,9 +96,8 @@ class PolicyGradient:
         self._require(["importance_sampling_clip_max"], "at least 1", lambda value: value >= 1)
         if self.group_advantage is not None and not callable(self.group_advantage):
             raise InputError(f"`group_advantage` must be a function, not {self.group_advantage!r}.")
-        if self.group_advantage and (
-            callable(self.advantage) or type(self).advantages is not PolicyGradient.advantages
-        ):
+        has_own_estimator = callable(self.advantage) or type(self).advantages is not PolicyGradient.advantages
+        if self.group_advantage and has_own_estimator:
             raise InputError("`group_advantage` takes the place of an `advantage` function. Give only one.")
         if self.gamma is None and (self.critic or self.lam != 1):
             raise InputError("A `critic` and `lam` need a `gamma`.")

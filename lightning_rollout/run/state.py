@@ -51,12 +51,11 @@ class RunState:
     def begin_fit(self) -> None:
         """When the optimizers have been made, and not yet restored."""
         self._optimizer = optimizer_settings(self.trainer)
-        self._optimizer_kinds = [_kind(optimizer) for optimizer in self.trainer.optimizers]
+        kinds = [_kind(optimizer) for optimizer in self.trainer.optimizers]
+        self._optimizer_kinds = kinds
         saved = self._resumed and self._resumed["identity"].get("optimizers")
-        if saved and saved != self._optimizer_kinds:
-            raise InputError(
-                f"The checkpoint holds the state of {saved}, which cannot go on as {self._optimizer_kinds}."
-            )
+        if saved and saved != kinds:
+            raise InputError(f"The checkpoint holds the state of {saved}, which cannot go on as {kinds}.")
 
     def begin_training(self) -> None:
         """When all has been restored."""

@@ -14,7 +14,7 @@ from lightning_rollout.algorithms.losses import value_loss
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.errors import InputError
 from lightning_rollout.monitoring.metrics import pass_at_k
-from lightning_rollout.records import Completion, Episode, Sampling
+from lightning_rollout.records import Completion, Episode, Group, Sampling
 
 quick = settings(derandomize=True, deadline=None, database=None)
 REWARDS = st.floats(-100, 100, width=32)
@@ -90,7 +90,9 @@ def credit(name, values=None, **changes):
             Trace(episode, reward, True, tokens | ({"values": torch.full((len(kls),), values)} if values else {}))
         )
     algorithm = make_algorithm(name, **changes)
-    assign_credit(algorithm, group, algorithm.beta)
+    scored = Group(None, [trace.episode for trace in group])
+    algorithm.assign_advantages(scored, [trace.reward for trace in group])
+    assign_credit(algorithm, scored, group, algorithm.beta)
     return torch.cat([trace.tokens["advantages"] for trace in group]).tolist()
 
 

@@ -61,7 +61,7 @@ def test_the_plan_follows_the_algorithm_the_adapter_and_the_sharding(checked):
         small = ["experiment=last_word", "data.chat=false", "trainer.precision=32-true"]
         output, (trainer, _, data, rollout) = checked(*small, *overrides)
         assert re.search(r"peak without the KV cache is [\d.]+ GiB", output)
-        return trainer_plan(trainer, data, rollout.generation), engine_plan(trainer, rollout.generation)
+        return trainer_plan(data, rollout.run), engine_plan(rollout.run)
 
     size, (own, engine) = 4 * tiny.make_model().num_parameters(), plan()
     assert (own["weights"], own["optimizer"], own["reference"], engine["weights"]) == (size, 2 * size, 0, size)

@@ -18,12 +18,13 @@ import openai
 import psutil
 import pytest
 
-from lightning_rollout import Agent, Endpoint, TransformersEngine
+from lightning_rollout import Agent, Endpoint, TransformersEngine, make_algorithm
 from lightning_rollout.data.packing import chains
 from lightning_rollout.errors import EngineError, InputError
 from tests import tiny
 from tests.runs import fit, make_module
 from tests.support import agents, chats
+from tests.support.agents import make_agent_module
 from tests.support.episodes import assert_is_the_plain_gradient, contents, play
 from tests.support.openai_agent import TOOLS, with_the_openai_client
 from tests.support.paths import FORMATS
@@ -353,3 +354,19 @@ def test_more_clients_than_the_process_has_files_wait_their_turn(transformers_en
         assert serve(transformers_engine, agent, callbacks=[Saves()]).result == 1100
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_committed_groups_go_through_the_transform_and_the_advantage_function(transformers_engine):
+    def agent(outside):
+        for task in ("kept", "spam"):
+            outside.reward_group(task)
+        outside.commit()
+
+    def without_spam(group):
+        return None if "spam" in group.prompt.text else group
+
+    algorithm = make_algorithm("grpo", group_advantage=lambda group, rewards: [reward + 5 for reward in rewards])
+    module = make_agent_module(algorithm=algorithm)
+    run = serve(transformers_engine, agent, steps=2, module=module, rollout={"group_transform": without_spam})
+    assert [len(batch.groups) for _, batch in run.batches] == [1, 0]
+    assert [episode.advantage for episode in run.episodes] == [5, 6]

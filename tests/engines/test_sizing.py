@@ -79,12 +79,12 @@ def test_keys_and_values_are_split_between_devices_down_to_one_head():
 )
 def test_the_sequences_follow_the_rollout(transformers_engine, data, rollout, trainer, expected):
     run = fit(transformers_engine, None, data, rollout, max_steps=0, num_sanity_val_steps=0, **trainer)
-    assert run.rollout.generation.sequences == expected
+    assert run.rollout.run.generation.sequences == expected
 
 
 def test_the_budget_is_the_largest_that_fits_and_an_explicit_one_wins(transformers_engine):
     run = fit(transformers_engine, data={"max_tokens_per_microbatch": 20}, max_steps=1)
-    trainer, policy = run.trainer, run.rollout.generation.policy
+    trainer, policy = run.trainer, run.rollout.run.generation.policy
     small, middle, large = (tokens_that_fit(trainer, policy, room * GIB, 1e6) for room in (0, 10, 100))
     assert (small, large) == (512, 32768)
     assert 7 * GIB < sum(pass_plan(trainer, policy, middle, 1e6).values()) < 8 * GIB

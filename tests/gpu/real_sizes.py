@@ -60,7 +60,7 @@ def without_checks_of_values():
     replacements = {
         "policy.prepare._agree": lambda *_: True,
         "monitoring.gradient_check._overflows": lambda *_: False,
-        "monitoring.reporter.check_logprobs": lambda *_: {},
+        "monitoring.checks.check_logprobs": lambda *_: {},
         "monitoring.reporter.token_metrics": lambda *_: {},
     }
     with ExitStack() as patches:

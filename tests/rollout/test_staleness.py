@@ -3,7 +3,6 @@
 import asyncio
 import time
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -18,11 +17,11 @@ from tests import tiny
 from tests.runs import Recorder, fit, make_module
 
 
-class TimedTurn:
+class TimedWake:
     """Each prompt takes as long as it is told to."""
 
     def __init__(self, durations):
-        self.generation, self._durations = mock.Mock(), durations
+        self._durations = durations
         self.now, self.rollout, self.begun = 0, 0, {}
 
     def start(self, prompts):
@@ -44,10 +43,10 @@ class TimedTurn:
     st.booleans(),
 )
 def test_no_prompt_is_too_old_dropped_or_trained_twice(durations, bound, ahead, sizes, overlaps):
-    window, turn, trained = StalenessScheduler(bound, ahead, overlaps), TimedTurn(durations), []
+    window, turn, trained = StalenessScheduler(bound, ahead, overlaps), TimedWake(durations), []
     for turn.rollout in range(12):
         size = sizes[turn.rollout % len(sizes)]
-        taken, _ = window.take(turn, lambda place: place, 0, size)
+        taken, _ = window.take(turn, list, 0, size)
         assert len(taken) == size or (len(taken) > size and len(set(sizes)) > 1)
         trained += taken
         assert {place for place, begun in turn.begun.items() if turn.rollout - begun >= bound} <= set(trained)
@@ -55,9 +54,9 @@ def test_no_prompt_is_too_old_dropped_or_trained_twice(durations, bound, ahead, 
 
 
 def test_a_slow_prompt_does_not_hold_up_the_rollouts_that_can_do_without_it():
-    window, turn = StalenessScheduler(2, None, overlaps=False), TimedTurn([1000, *[1] * 99])
+    window, turn = StalenessScheduler(2, None, overlaps=False), TimedWake([1000, *[1] * 99])
     for turn.rollout, expected in enumerate([[1, 2], [3, 4], [0, 5]]):
-        assert window.take(turn, lambda place: place, 0, 2)[0] == expected
+        assert window.take(turn, list, 0, 2)[0] == expected
         assert (turn.now < 1000) == (0 not in expected)
 
 

@@ -63,13 +63,13 @@ def test_formats_1_to_3_resume_and_a_later_one_is_refused(transformers_engine):
 
     fit(transformers_engine, max_steps=1).trainer.save_checkpoint("a.ckpt")
     checkpoint, format_1 = torch.load("a.ckpt", weights_only=True), {"format": 1, "seed": 0, "initial_validation": {}}
-    assert checkpoint["callbacks"]["RolloutCallback"]["format"] == 5
+    assert checkpoint["callbacks"]["RolloutCallback"]["format"] == 6
     format_2 = format_1 | {"format": 2, "kl_coef": None, "unfinished": []}
     unbroken = fit(transformers_engine).module.state_dict()
     for earlier in (format_1, format_2, format_2 | {"format": 3, "endpoint": None, "window": None}):
         torch.testing.assert_close(resume_with(earlier), unbroken, atol=0, rtol=0)
-    with pytest.raises(InputError, match="format 6"):
-        resume_with(format_1 | {"format": 6})
+    with pytest.raises(InputError, match="format 7"):
+        resume_with(format_1 | {"format": 7})
 
 
 def test_the_files_of_each_format_open_whole(said):

@@ -164,3 +164,10 @@ def test_deepspeed_resumes_without_a_shared_disk_and_skips_overflows_of_its_loss
     assert os.listdir("disk0") == os.listdir("disk1") == ["run.ckpt"]
     for found in reports(Path(), "apart"):
         assert (found["steps"], found["rate"], set(found["skipped"])) == ([2], 1e-4, {0, 1})
+
+
+@pytest.mark.parametrize("staleness", "01")
+def test_the_first_ranks_sampler_observes_every_ranks_groups_also_across_a_resume(resumed, staleness):
+    first, second = (report[staleness] for report in reports(resumed, "sampled"))
+    assert first["trained"] and second["trained"] and second["observed"] is None
+    assert sorted(first["observed"]) == sorted(first["trained"] + second["trained"]) and len(first["observed"]) == 16

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import psutil
 import torch
 from peft import get_peft_model
@@ -31,6 +32,7 @@ from lightning_rollout.weights.staging import WeightSender
 from tests import tiny
 from tests.runs import fit
 from tests.support import strategies
+from tests.support.samplers import Curriculum
 from tests.support.strategies import load, run_cases, started
 from tests.tiny import CPU
 
@@ -103,9 +105,32 @@ def resume_then_fail(*cases):
             {"killed": killed_and_restarted(engine)}
             | {name: one_bad_gradient(engine, name) for name in ("ddp", "fsdp2", "fsdp")},
         )
+        report("sampled", with_a_sampler(engine))
         faults = (bad_reward, wrong_weights, bad_gradient_zero2, bad_gradient_zero3, killed_mid_sync)
         failures = {fault.__name__: failure(fault, engine) for fault in faults}
     report("failures", failures)
+
+
+def with_a_sampler(engine):
+    """Its choices use randomness that differs between the ranks."""
+
+    class Unseeded(Curriculum):
+        def next(self, count, rng):
+            return super().next(count, np.random.default_rng([RANK, len(self.chosen)]))
+
+    def run(staleness, **options):
+        rollout = {"max_staleness": staleness, "group_transform": lambda group: group}
+        return fit(engine, PolicyModule("llama"), {"sampler": Unseeded()}, rollout, **two_ranks("fsdp2"), **options)
+
+    found = {}
+    for staleness in (0, 1):
+        first = run(staleness)
+        first.trainer.save_checkpoint(f"sampled-{staleness}.ckpt")
+        second = run(staleness, ckpt_path=f"sampled-{staleness}.ckpt", max_steps=4)
+        groups = [group for one in (first, second) for _, batch in one.batches for group in batch.groups]
+        trained = [(group.prompt.index, [episode.reward for episode in group.episodes]) for group in groups]
+        found[staleness] = {"trained": trained, "observed": getattr(second.data.sampler, "observed", None)}
+    return found
 
 
 def failure(fault, engine):

@@ -50,7 +50,7 @@ def wait_for(condition, seconds=120):
     return result
 
 
-def serve(engine, agent, steps=1, endpoint=None, module=None, callbacks=(), **options):
+def serve(engine, agent, steps=1, endpoint=None, module=None, callbacks=(), rollout=None, **options):
     """`agent(outside)` runs beside the Trainer, and must commit a group for each step."""
     endpoint, done = Endpoint(**{"port": 0, "api_key": KEY} | (endpoint or {})), threading.Event()
 
@@ -72,7 +72,8 @@ def serve(engine, agent, steps=1, endpoint=None, module=None, callbacks=(), **op
 
     with ThreadPoolExecutor(1) as thread:
         acting = thread.submit(act)
-        data, rollout = {"train": endpoint, "prompts_per_step": 1, "chat": None}, {"reward_funcs": None}
+        data = {"train": endpoint, "prompts_per_step": 1, "chat": None}
+        rollout = {"reward_funcs": None} | (rollout or {})
         callbacks = [StayUntilDone(), *callbacks]
         run = fit(engine, module or make_agent_module(), data, rollout, callbacks, max_steps=steps, **options)
         run.result = acting.result()

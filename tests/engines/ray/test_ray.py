@@ -54,7 +54,7 @@ def test_asynchronous_training_learns_within_its_bound_while_one_engine_always_s
             overlapping.append(sum(len(one.running) for one in pool().members.values()))
 
     def pool():
-        return watch.rollout.generation.pool
+        return watch.rollout.run.generation.pool
 
     original, loading, overlapping, watch = RayEngine.load, [], [], Watch()
     monkeypatch.setattr(RayEngine, "load", load)
