@@ -20,6 +20,7 @@ data:
   prompts_per_step: 8
 rollout:
   max_completion_length: 4
+  temperature: 0.8
 trainer:
-  max_steps: 40
+  max_steps: 50
   val_check_interval: 10

@@ -59,7 +59,7 @@ def test_what_would_fail_in_the_run_fails_here(checked, overrides, error, messag
 def test_the_plan_follows_the_algorithm_the_adapter_and_the_sharding(checked):
     def plan(*overrides):
         small = ["experiment=last_word", "data.chat=false", "trainer.precision=32-true"]
-        output, (trainer, _, data, rollout) = checked(*small, *overrides)
+        output, (_, _, data, rollout) = checked(*small, *overrides)
         assert re.search(r"peak without the KV cache is [\d.]+ GiB", output)
         return trainer_plan(data, rollout.run), engine_plan(rollout.run)
 
