@@ -12,8 +12,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_rollout.engines import Engine, make_engine
-from lightning_rollout.engines.fleet import Fleet
-from lightning_rollout.engines.ray.engine import RayEngine
 from lightning_rollout.errors import require_count
 from lightning_rollout.monitoring.reporter import Reporter
 from lightning_rollout.records import Sampling
@@ -94,7 +92,7 @@ class RolloutCallback(Callback):
         num_generations: int = 8,
         max_completion_length: int = 256,
         temperature: float = 1.0,
-        engine: str | Engine | Fleet = "auto",
+        engine: str | Engine = "auto",
         *,
         max_staleness: int = 0,
         prompts_ahead: int | None = None,
@@ -137,8 +135,7 @@ class RolloutCallback(Callback):
         self.max_staleness, self.prompts_ahead = max_staleness, prompts_ahead
         self.max_requests, self.val_max_requests = max_requests, val_max_requests
         self._request_limits()
-        engine = RayEngine() if engine == "ray" else engine
-        self.engine = engine if isinstance(engine, Engine | Fleet) else make_engine(engine)
+        self.engine = engine if isinstance(engine, Engine) else make_engine(engine)
         limits = Limits(max_turns, max_context_length, tool_timeout, episode_timeout, max_failure_ratio)
         rewards = make_rewards(reward_funcs, reward_weights)
         self._scorer = Scorer(rewards, reward_timeout, isolate, max_failure_ratio, reward_workers)
@@ -176,7 +173,7 @@ class RolloutCallback(Callback):
             for sampling in (self.sampling, self.val_sampling)
         )
         seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
-        overlaps = isinstance(self.engine, Fleet)
+        overlaps = self.engine.overlaps_training
         window = StalenessScheduler(self.max_staleness, self.prompts_ahead, overlaps) if self.max_staleness else None
         sequences = sequences_at_once(
             trainer, data, self.engine, window, self.num_generations, self.val_num_generations
@@ -230,7 +227,7 @@ class RolloutCallback(Callback):
         with generation.turn(self.sampling, self.num_generations, self._rollouts.seed, may_all_be_stale) as turn:
             yield turn
         self._scorer.warn_if_constant(turn.groups)
-        engines = generation.loop.call(generation.pool.metrics) if isinstance(self.engine, Fleet) else {}
+        engines = generation.engines.metrics()
         self._reporter.collected(trainer, turn.groups, dict(turn.seconds), engines)
 
     def _request_limits(self) -> list[int | None]:

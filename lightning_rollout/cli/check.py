@@ -14,7 +14,6 @@ from lightning_rollout.callback import RolloutCallback
 from lightning_rollout.cli.memory_plan import STAYS_WHILE_GENERATING, engine_plan, trainer_plan
 from lightning_rollout.cli.trial import try_rewards
 from lightning_rollout.datamodule import RolloutDataModule
-from lightning_rollout.engines import Engine
 from lightning_rollout.records import Prompt
 from lightning_rollout.rollout.coordinator import Generation
 from lightning_rollout.training.lazy_model import LazyModelModule
@@ -90,7 +89,7 @@ def _memory(
     else:
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / trainer.num_devices
         needed = training + generating
-    needed = needed if isinstance(generation.engine, Engine) else training
+    needed = training if generation.engine.overlaps_training else needed
     yield f"The peak without the KV cache is {gibibytes(needed)}, of {gibibytes(room)} on {device}."
     if needed > room:
         yield "That will not fit. Lower `data.max_tokens_per_microbatch`, or use `model.gradient_checkpointing=true`,"

@@ -1,12 +1,9 @@
 """Estimates what a run needs on each device, from the model's shapes alone."""
 
-from typing import Any
-
 import torch
 from lightning.pytorch import Trainer
 
 from lightning_rollout.datamodule import RolloutDataModule
-from lightning_rollout.engines.base import DTYPES, Engine
 from lightning_rollout.engines.sizing import kv_token_bytes
 from lightning_rollout.policy.activations import estimated_bytes
 from lightning_rollout.rollout.coordinator import Generation
@@ -42,8 +39,8 @@ def trainer_plan(trainer: Trainer, data: RolloutDataModule, generation: Generati
 def engine_plan(trainer: Trainer, generation: Generation) -> Plan:
     """The KV cache is for a whole rollout at once. With less, the engine takes it in parts."""
     engine, model = generation.engine, generation.policy.model
-    dtype: Any = DTYPES.get(engine.dtype, engine.dtype) or engine_dtype(trainer)  # type: ignore[arg-type]
-    team = engine.team_size if isinstance(engine, Engine) else 1
+    dtype = engine.weight_dtype(engine_dtype(trainer))
+    team = engine.team_size
     weights = Export(model, torch.device("meta")).size(dtype)
     tokens = generation.sequences * generation.max_model_len
     return {

@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from lightning_rollout.engines.protocols import Generates
 from lightning_rollout.engines.spec import Watch
 from lightning_rollout.errors import EngineError, EngineLostError, PassingError
 from lightning_rollout.records import Completion, Request, derive_seed
@@ -21,14 +22,6 @@ _INTERRUPT_AGAIN = 0.1  # a request may still have been on its way
 _REMEMBERED_ROUTES = 1 << 16
 _TIMED_REQUESTS = 4096
 _LOSSES_TO_BLAME = 2
-
-
-class Generates(Protocol):
-    version: int | None
-
-    async def generate(self, request: Request, watch: Watch | None = None) -> Completion: ...
-
-    def interrupt(self) -> None: ...
 
 
 class Slots:
@@ -45,39 +38,53 @@ class Slots:
 
     @asynccontextmanager
     async def one(self) -> AsyncIterator[None]:
-        self._waiting.append(turn := asyncio.get_running_loop().create_future())
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.append(turn)
         self._admit()
         try:
             await turn
             yield
         finally:
-            self._taken -= not turn.cancelled()
+            if not turn.cancelled():
+                self._taken -= 1
             self._admit()
 
     def _admit(self) -> None:
         while self._waiting and (self._size is None or self._taken < self._size):
-            if not (turn := self._waiting.popleft()).cancelled():
+            turn = self._waiting.popleft()
+            if not turn.cancelled():
                 self._taken += 1
                 turn.set_result(None)
 
 
 class Member:
+    """An engine in a pool."""
+
     def __init__(self, engine: Generates) -> None:
-        self.engine, self.version = engine, engine.version
+        self.engine = engine
+        self.version = engine.version
         self.serving = False
         self.lost: BaseException | None = None
-        self.requests = self.attempts = 0
+        self.requests = 0
+        self.attempts = 0
         self.running: set[asyncio.Task[Any]] = set()
         self.idle = asyncio.Event()
         self.idle.set()
         self.seconds: deque[float] = deque(maxlen=_TIMED_REQUESTS)
 
+    @property
+    def is_in_use(self) -> bool:
+        return self.serving or bool(self.running)
+
     def metrics(self) -> dict[str, float]:
-        counts = {"requests": self.requests, "attempts": self.attempts, "running": len(self.running)}
-        metrics: dict[str, float] = counts | ({} if self.version is None else {"version": self.version})
-        if seconds := list(self.seconds):
-            latency = {"mean": np.mean(seconds), "std": np.std(seconds), "p99": np.percentile(seconds, 99)}
-            metrics |= {f"latency_{name}": float(value) for name, value in latency.items()}
+        metrics: dict[str, float] = {"requests": self.requests, "attempts": self.attempts, "running": len(self.running)}
+        if self.version is not None:
+            metrics["version"] = self.version
+        seconds = list(self.seconds)
+        if seconds:
+            metrics["latency_mean"] = float(np.mean(seconds))
+            metrics["latency_std"] = float(np.std(seconds))
+            metrics["latency_p99"] = float(np.percentile(seconds, 99))
         return metrics
 
 
@@ -88,7 +95,8 @@ class Pool:
         self.members: dict[int, Member] = {}
         # Then a request that keeps killing engines fails, and an engine that has served any may always be restarted.
         self.serves_outside = False
-        self._slots = {False: Slots(), True: Slots()}  # by whether they are for evaluation
+        self._training_slots = Slots()
+        self._evaluation_slots = Slots()
         self._routes: OrderedDict[Hashable, int] = OrderedDict()
         self._changed = asyncio.Event()
         self._failure: EngineError | None = None
@@ -98,11 +106,15 @@ class Pool:
     ) -> Completion:
         """Requests with the same `route` stay on one engine, which has their prefix cached."""
         whole: Completion | None = None
-        shown, ended, losses = 0, False, 0
+        shown = 0
+        ended = False  # by `watch`
+        losses = 0
 
         def show(tokens: list[int]) -> bool:
             nonlocal shown, ended
-            shown, ended = shown + len(tokens), bool(watch and watch(tokens)) or ended
+            shown += len(tokens)
+            if watch and watch(tokens):
+                ended = True
             return ended
 
         async def attempt(rest: Request) -> Completion:
@@ -115,7 +127,8 @@ class Pool:
                     raise EngineError(f"An engine died {losses} times while it had this request.") from error
                 raise
 
-        async with self._slots[evaluation].one():
+        slots = self._evaluation_slots if evaluation else self._training_slots
+        async with slots.one():
             while True:
                 part = await with_retries(partial(attempt, _rest(request, whole)))
                 whole = _joined(whole, part)
@@ -124,11 +137,8 @@ class Pool:
 
     async def ask_each(self, requests: list[Request]) -> list[Completion]:
         """The answers of every engine that is serving, and that stays so."""
-        serving = [index for index, member in self.members.items() if member.serving]
-        answers = await asyncio.gather(
-            *(self._run(index, one, None, counts=False) for index in serving for one in requests),
-            return_exceptions=True,
-        )
+        asked = [self._run(index, request, None, counts=False) for index in self._serving() for request in requests]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
         for answer in answers:
             if isinstance(answer, BaseException) and not isinstance(answer, PassingError):
                 raise answer
@@ -136,8 +146,8 @@ class Pool:
 
     def limit(self, training: int | None, evaluation: int | None) -> None:
         """On the requests of each kind that run at once."""
-        self._slots[False].resize(training)
-        self._slots[True].resize(evaluation)
+        self._training_slots.resize(training)
+        self._evaluation_slots.resize(evaluation)
 
     @property
     def stalled(self) -> bool:
@@ -158,7 +168,10 @@ class Pool:
         members = [self.members[index] for index in indices]
         for member in members:
             member.serving = False
-        while busy := [member for member in members if member.running]:
+        while True:
+            busy = [member for member in members if member.running]
+            if not busy:
+                return
             for member in busy:
                 member.engine.interrupt()
             with suppress(TimeoutError):
@@ -167,15 +180,18 @@ class Pool:
     async def resume(self, indices: Iterable[int]) -> None:
         for index in indices:
             member = self.members[index]
-            member.serving, member.version = not member.lost, member.engine.version
+            member.serving = not member.lost
+            member.version = member.engine.version
         self._announce()
 
     def lose(self, index: int, error: BaseException) -> None:
         """Its requests go to the others, or wait for one."""
         member = self.members[index]
-        for task in () if member.lost else member.running:
-            task.cancel()
-        member.serving, member.lost = False, member.lost or error
+        member.serving = False
+        if member.lost is None:
+            member.lost = error
+            for task in member.running:
+                task.cancel()
 
     def fail(self, error: EngineError) -> None:
         """Ends the requests that wait, and all later ones."""
@@ -193,15 +209,24 @@ class Pool:
             self._routes.pop(route, None)
             raise
 
-    async def _choose(self, route: Hashable) -> int:
-        while self._failure or not (serving := [index for index, one in self.members.items() if one.serving]):
-            if self._failure:
-                raise self._failure
+    def _serving(self) -> list[int]:
+        return [index for index, member in self.members.items() if member.serving]
+
+    async def _wait_for_serving(self) -> list[int]:
+        while not self._failure:
+            serving = self._serving()
+            if serving:
+                return serving
             await self._changed.wait()
+        raise self._failure
+
+    async def _choose(self, route: Hashable) -> int:
+        """The route's engine, unless that is gone or crowded. Otherwise the one with the fewest requests."""
+        serving = await self._wait_for_serving()
+        running = {index: len(self.members[index].running) for index in serving}
         index = self._routes.pop(route, None)
-        loads = {one: (len(self.members[one].running), self.members[one].attempts) for one in serving}
-        if index is None or index not in loads or loads[index][0] > 2 * min(loads.values())[0] + _CROWD:
-            index = min(loads, key=loads.__getitem__)
+        if index is None or index not in running or running[index] > 2 * min(running.values()) + _CROWD:
+            index = min(serving, key=lambda one: (running[one], self.members[one].attempts))
         if route is not None:
             self._routes[route] = index
             if len(self._routes) > _REMEMBERED_ROUTES:
@@ -209,9 +234,12 @@ class Pool:
         return index
 
     async def _run(self, index: int, request: Request, watch: Watch | None, counts: bool = True) -> Completion:
-        member, began, task = self.members[index], time.perf_counter(), asyncio.current_task()
+        member = self.members[index]
+        began = time.perf_counter()
+        task = asyncio.current_task()
         assert task is not None
-        member.attempts += counts
+        if counts:
+            member.attempts += 1
         member.running.add(task)
         member.idle.clear()
         try:
@@ -240,9 +268,12 @@ class Pool:
 
 
 def _rest(request: Request, begun: Completion | None) -> Request:
-    if begun is None or not (ids := begun.token_ids):
+    """What remains to be asked for, after an interruption."""
+    if begun is None or not begun.token_ids:
         return request
-    if images := request.images:
+    ids = begun.token_ids
+    images = request.images
+    if images:
         images = replace(images, compact_ids=[*images.compact_ids, *ids], tokens_after=images.tokens_after + len(ids))
     sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - len(ids))
     return Request([*begun.prompt_ids, *ids], sampling, derive_seed(request.seed, len(ids)), images)

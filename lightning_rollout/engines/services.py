@@ -21,6 +21,9 @@ class RunContext:
     log_dir: Path | None
     tokenizer: Any
 
+    def log_path(self, name: str) -> Path | None:
+        return None if self.log_dir is None else self.log_dir / name
+
 
 class Service(ABC):
     """On each rank that collects episodes."""

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from lightning_rollout.engines.spec import ModelSpec
 from lightning_rollout.errors import EngineError
 from lightning_rollout.utils.memory import gibibytes
 
-_FEWEST_SEQUENCES, MOST_SEQUENCES = 16, 1024
+MOST_SEQUENCES = 1024
+_FEWEST_SEQUENCES = 16
 _MOST_WITH_RECURRENT_STATE = 256  # vLLM refuses to start unless its cache has a state for each
 _BYTES_FOR_A_LOGIT = 16  # the sampler's copies
 _WORKSPACE = 3 << 30  # CUDA graphs, and the activations of a batch of prompts
@@ -27,6 +29,25 @@ class Workload:
     weight_bytes: float
     token_bytes: float | None  # in the KV cache, if that holds nothing but keys and values
     vocabulary: int
+
+    @classmethod
+    def of(cls, spec: ModelSpec, sequences: int, weight_bytes: int, devices: int) -> "Workload":
+        return cls(
+            sequences=sequences,
+            max_model_len=spec.max_model_len,
+            weight_bytes=weight_bytes / devices,
+            token_bytes=kv_token_bytes(spec.config, spec.dtype, devices),
+            vocabulary=spec.config.get_text_config().vocab_size,
+        )
+
+
+@dataclass(frozen=True)
+class Room:
+    """What an engine that shares its devices with the trainer must fit into, on each of them."""
+
+    free_bytes: int
+    reserved_bytes: int  # of those, what must stay free
+    workload: Workload
 
 
 def kv_token_bytes(config: Any, dtype: torch.dtype, devices: int = 1) -> float | None:
@@ -57,10 +78,7 @@ def sized_arguments(workload: Workload, room: float, given: dict[str, Any]) -> d
     """vLLM's arguments for `room` bytes. None of them contradicts the `given` ones."""
     room -= workload.weight_bytes
     logit_bytes = _BYTES_FOR_A_LOGIT * workload.vocabulary
-    most = MOST_SEQUENCES if workload.token_bytes else _MOST_WITH_RECURRENT_STATE
-    fitting = min(_rounded_up(workload.sequences), most, int(room / 4 / logit_bytes) // _BLOCK * _BLOCK)
-    sequences = min(max(_FEWEST_SEQUENCES, fitting), given.get("max_num_batched_tokens") or most)
-    sequences = given.get("max_num_seqs") or sequences
+    sequences = given.get("max_num_seqs") or _sequences_that_fit(workload, room, given)
     arguments = {"max_num_seqs": sequences}
     if not _OWN_GRAPH_SETTINGS & given.keys():
         # vLLM's own rule stops at 512, and a larger batch would launch every kernel by itself.
@@ -72,6 +90,14 @@ def sized_arguments(workload: Workload, room: float, given: dict[str, Any]) -> d
         if cache + _WORKSPACE + sequences * logit_bytes <= room:  # or vLLM measures what is left, and takes all of it
             arguments["kv_cache_memory_bytes"] = cache
     return arguments
+
+
+def _sequences_that_fit(workload: Workload, room: float, given: dict[str, Any]) -> int:
+    """Their logits may take a quarter of the room."""
+    most = MOST_SEQUENCES if workload.token_bytes else _MOST_WITH_RECURRENT_STATE
+    with_logits = int(room / 4 / (_BYTES_FOR_A_LOGIT * workload.vocabulary)) // _BLOCK * _BLOCK
+    fitting = min(_rounded_up(workload.sequences), most, with_logits)
+    return min(max(_FEWEST_SEQUENCES, fitting), given.get("max_num_batched_tokens") or most)
 
 
 def _rounded_up(count: int) -> int:

@@ -7,24 +7,38 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_rollout.errors import EngineError
 from lightning_rollout.records import Completion, Request
 from lightning_rollout.weights.architecture import architecture
 from lightning_rollout.weights.export import Adapter, Export
 
-PROGRESS = 0  # a reply's mark, in place of a failure, that the call goes on
 Watch = Callable[[list[int]], object]  # of the tokens that are new
 
 
 class Result(NamedTuple):
+    """What a backend has sampled for one request."""
+
     token_ids: list[int]
     logprobs: list[float]
-    finish_reason: str
+    finish_reason: str  # "stop", "length" or "abort"
     routed_experts: np.ndarray | None = None
     prompt_ids: list[int] | None = None  # if the backend made its own
 
     def completion(self, request: Request, version: int) -> Completion:
-        sampled = (self.token_ids, self.logprobs, self.finish_reason, version, self.routed_experts)
-        return Completion(self.prompt_ids or request.prompt_ids, *sampled, images=request.images)
+        return Completion(
+            prompt_ids=self.prompt_ids or request.prompt_ids,
+            token_ids=self.token_ids,
+            logprobs=self.logprobs,
+            finish_reason=self.finish_reason,
+            version=version,
+            routed_experts=self.routed_experts,
+            images=request.images,
+        )
+
+
+def first_device(device: torch.device) -> torch.device:
+    """Of that type, in an engine's process, which sees only its own GPUs."""
+    return torch.device("cuda:0") if device.type == "cuda" else device
 
 
 def sampling_arguments(request: Request) -> dict[str, Any]:
@@ -53,7 +67,7 @@ class ModelSpec:
     adapter: Adapter | None  # to serve beside the base, if the backend can
     record_routing: bool
     processor: Any  # of a model that reads images
-    tied_names: dict[str, str]
+    tied_names: dict[str, str]  # from the name that a tied weight is sent under to its other name
 
     @classmethod
     def of(
@@ -65,6 +79,26 @@ class ModelSpec:
         record_routing: bool,
         processor: Any,
     ) -> "ModelSpec":
-        export, (model_class, config) = Export(model, device), architecture(model, dtype)
-        settings = (max_model_len, export.adapter, record_routing, processor, export.tied_names)
-        return cls(model_class, config, device, dtype, *settings)
+        export = Export(model, device)
+        model_class, config = architecture(model, dtype)
+        return cls(
+            model_class=model_class,
+            config=config,
+            device=device,
+            dtype=dtype,
+            max_model_len=max_model_len,
+            adapter=export.adapter,
+            record_routing=record_routing,
+            processor=processor,
+            tied_names=export.tied_names,
+        )
+
+    def check_request(self, request: Request) -> None:
+        prompt_length = len(request.prompt_ids)
+        if not prompt_length or prompt_length + request.sampling.max_tokens > self.max_model_len:
+            raise EngineError(
+                f"A prompt of {prompt_length} tokens and {request.sampling.max_tokens} new ones cannot run: the "
+                f"engine needs at least one prompt token, and holds {self.max_model_len} in all."
+            )
+        if request.images and self.processor is None:
+            raise EngineError("The engine reads no images, since it was started without a `processor`.")

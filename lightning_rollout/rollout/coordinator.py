@@ -12,9 +12,6 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_rollout.engines import Engine
-from lightning_rollout.engines.fleet import Fleet
-from lightning_rollout.engines.placements.colocated import ColocatedEngine
-from lightning_rollout.engines.placements.dedicated import DedicatedEngines
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.engines.services import RunContext, Service
 from lightning_rollout.errors import EngineError
@@ -24,6 +21,7 @@ from lightning_rollout.rewards.model import RewardModel
 from lightning_rollout.rewards.scorer import Scorer
 from lightning_rollout.rollout.collector import Collector, Order
 from lightning_rollout.rollout.trainer_state import trainer_state
+from lightning_rollout.strategies.host import TrainerHost
 from lightning_rollout.strategies.kinds import local_log_dir, world
 from lightning_rollout.strategies.signals import is_terminated, stop_if_terminated
 from lightning_rollout.training.policy import Policy
@@ -77,7 +75,7 @@ class Turn:
 class Generation:
     trainer: Trainer
     policy: Policy
-    engine: Engine | Fleet
+    engine: Engine
     runner: EpisodeRunner
     scorer: Scorer
     max_model_len: int
@@ -97,11 +95,7 @@ class Generation:
         self.loop, self.pool = keep(closing(BackgroundLoop())), Pool()
         devices = getattr(trainer.strategy, "parallel_devices", None) or [device]
         context = RunContext(device, devices, self.loop, local_log_dir(trainer), policy.codec.tokenizer)
-        self.engines: ColocatedEngine | DedicatedEngines = (
-            DedicatedEngines(self.engine, policy.model, trainer, self.pool, context)
-            if isinstance(self.engine, Fleet)
-            else ColocatedEngine(self.engine, policy.model, trainer, self.pool, context, self.offload, self.sequences)
-        )
+        self.engines = self.engine.place(TrainerHost(trainer, policy.model, self.offload), self.pool, context)
         keep(closing(self.engines))
         with world(trainer).together():
             for part in {id(part): part for part in (policy.reference_service, *funcs)}.values():
@@ -109,7 +103,7 @@ class Generation:
                     keep(closing(part)).start(context)
         with self._reward_models_present():  # so that the engine leaves room for them
             processor = policy.codec.vision and policy.codec.vision.processor
-            self.engines.start(self.max_model_len, self.record_routing, processor)
+            self.engines.start(self.max_model_len, self.record_routing, processor, self.sequences)
         parts = (self.runner, self.scorer, policy.algorithm, policy.reference_service)
         self.collector, self.started = Collector(self.loop, self.pool, *parts), True
         keep(sparing_old_objects(device))

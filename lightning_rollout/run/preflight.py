@@ -6,7 +6,6 @@ from lightning.pytorch import Trainer
 
 from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.engines import Engine
-from lightning_rollout.engines.fleet import Fleet
 from lightning_rollout.engines.sizing import MOST_SEQUENCES
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.rewards.scorer import Scorer
@@ -48,11 +47,8 @@ def checked_data(trainer: Trainer, stage: str, scorer: Scorer, runner: EpisodeRu
     return data
 
 
-def check_ranks(trainer: Trainer, engine: Engine | Fleet) -> None:
-    if isinstance(engine, Engine) and trainer.world_size % engine.team_size:
-        raise InputError(
-            f"`tensor_parallel_size` {engine.team_size} must divide the Trainer's {trainer.world_size} ranks."
-        )
+def check_ranks(trainer: Trainer, engine: Engine) -> None:
+    engine.count(trainer.world_size)
 
 
 def check_training(
@@ -66,7 +62,7 @@ def check_training(
 
 
 def fit_lengths(
-    data: RolloutDataModule, stage: str, policy: Policy, runner: EpisodeRunner, engine: Engine | Fleet, completion: int
+    data: RolloutDataModule, stage: str, policy: Policy, runner: EpisodeRunner, engine: Engine, completion: int
 ) -> int:
     """Tokenises the prompts that leave room for a completion. Returns how many tokens the engine must hold."""
     limits = (policy.context_length, engine.max_model_len, runner.limits.max_context_length)
@@ -85,13 +81,13 @@ def fit_lengths(
 def sequences_at_once(
     trainer: Trainer,
     data: RolloutDataModule,
-    engine: Engine | Fleet,
+    engine: Engine,
     window: StalenessScheduler | None,
     num_generations: int,
     val_num_generations: int,
 ) -> int:
     """For each engine, once the prompts have been tokenised."""
-    engines = trainer.world_size // engine.team_size if isinstance(engine, Engine) else engine.size
+    engines = engine.count(trainer.world_size)
     held_out = sum(len(prompts) for stage, sets in data.prompts.items() if stage != "train" for prompts in sets)
     evaluation = math.ceil(held_out / engines) * val_num_generations
     if trainer.state.fn != "fit":

@@ -11,8 +11,8 @@ from torch import nn
 from lightning_rollout.policy.activations import measured_bytes
 from lightning_rollout.policy.head import SLAB_BYTES
 from lightning_rollout.policy.layers import decoder_layers, is_checkpointed
+from lightning_rollout.strategies.host import optimizer_bytes_to_come
 from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed, world
-from lightning_rollout.strategies.offload import local, optimized
 from lightning_rollout.training.policy import Policy
 from lightning_rollout.utils.memory import free_bytes, gibibytes
 from lightning_rollout.weights.export import unwrap
@@ -66,18 +66,6 @@ def pass_plan(trainer: Trainer, policy: Policy, tokens: int, token_bytes: float)
 
 def compute_width(trainer: Trainer) -> int:
     return 2 if "16" in str(trainer.precision) else 4
-
-
-def optimizer_bytes_to_come(trainer: Trainer) -> int:
-    """Adam's two moments appear at the first step."""
-    return sum(
-        2 * local(parameter).nbytes
-        for optimizer in trainer.optimizers
-        for parameter in optimized(optimizer)
-        if parameter.requires_grad
-        and parameter.device == trainer.strategy.root_device
-        and not optimizer.state.get(parameter)
-    )
 
 
 def tokens_that_fit(trainer: Trainer, policy: Policy, room: float, token_bytes: float) -> int:

@@ -1,6 +1,7 @@
 """A trainer's weights under their Hugging Face names, whatever wraps or splits the model."""
 
 from collections.abc import Iterator
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,13 @@ class Adapter(NamedTuple):
 
     rank: int
     layers: tuple[str, ...]
+
+
+class Load(Enum):
+    """What an engine is sent in one pass."""
+
+    WEIGHTS = auto()
+    ADAPTER = auto()
 
 
 def peel(module: nn.Module) -> Any:
@@ -36,12 +44,15 @@ class Export:
     """Its generators work lazily. Where the model is split, all ranks must run through them together."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.layout, self._device = Layout(model), device
+        self.layout = Layout(model)
+        self.device = device
         entries: dict[int, tuple[str, Tensor, Any]] = {}
         self.tied_names: dict[str, str] = {}  # a tied weight comes once, under its first name
         for entry in _walk(unwrap(model)):
-            if (first := entries.setdefault(id(entry[1]), entry)) is not entry:
-                self.tied_names[first[0]] = entry[0]
+            name, tensor, _ = entry
+            first = entries.setdefault(id(tensor), entry)
+            if first is not entry:
+                self.tied_names[first[0]] = name
         self._entries = list(entries.values())
         self._adapted = {name.removesuffix(".weight"): layer for name, _, layer in self._entries if _active(layer)}
 
@@ -69,13 +80,18 @@ class Export:
     def size(self, dtype: torch.dtype) -> int:
         return sum(shape.numel() * own.itemsize for _, shape, own in self.contents(dtype))
 
-    def loads(self, dtype: torch.dtype, served: bool, send_base: bool) -> dict[str, Iterator[Shard]]:
-        """By the backend's method, what brings an engine up to date. If the adapter is not `served`, it is merged."""
-        loads = {"load_weights": self.weights(dtype, merged=not served)} if send_base or not served else {}
-        return loads | ({"load_adapter": self.adapter_weights(dtype)} if served else {})
+    def loads(self, dtype: torch.dtype, served: bool, send_base: bool) -> dict[Load, Iterator[Shard]]:
+        """What brings an engine up to date. If the adapter is not `served`, it is merged."""
+        if not served:
+            return {Load.WEIGHTS: self.weights(dtype, merged=True)}
+        loads = {}
+        if send_base:
+            loads[Load.WEIGHTS] = self.weights(dtype, merged=False)
+        loads[Load.ADAPTER] = self.adapter_weights(dtype)
+        return loads
 
     def weights(self, dtype: torch.dtype, merged: bool = True) -> Iterator[Shard]:
-        for (name, tensor, layer), (*_, own_dtype) in zip(self._entries, self.contents(dtype), strict=True):
+        for (name, tensor, layer), (_, _, own_dtype) in zip(self._entries, self.contents(dtype), strict=True):
             shard = self.layout.shard(name, tensor, own_dtype)
             yield self._merge(shard, layer) if merged and _active(layer) else shard
 
@@ -89,22 +105,28 @@ class Export:
 
     def _merge(self, base: Shard, layer: Any) -> Shard:
         """Into a temporary: merging in place and unmerging would let rounding errors pile up in the base."""
-        width, (first, *others) = base.shape[1], _active(layer)
-        rows = slice(base.start // width, -(-(base.start + len(base.values)) // width))
+        first, *others = _active(layer)
+        width = base.shape[1]
+        end = base.start + len(base.values)
+        rows = slice(base.start // width, -(-end // width))  # that this rank holds any part of
 
         def factors(active: str) -> tuple[Tensor, Tensor]:
-            up, down = (self.layout.gather(part[active].weight, self._device) for part in (layer.lora_B, layer.lora_A))
+            up = self.layout.gather(layer.lora_B[active].weight, self.device)
+            down = self.layout.gather(layer.lora_A[active].weight, self.device)
             left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
             return left[rows] * layer.scaling[active], right
 
-        values = base.values.to(self._device)
-        if not others and values.dtype == base.dtype and len(values) == base.shape.numel() and not base.start:
+        values = base.values.to(self.device)
+        is_whole = base.start == 0 and len(values) == base.shape.numel()
+        if is_whole and not others and values.dtype == base.dtype:
             # One product in the type that is sent, which sums in fp32 and rounds once.
-            whole = torch.addmm(values.view(base.shape), *(factor.to(base.dtype) for factor in factors(first)))
+            left, right = factors(first)
+            whole = torch.addmm(values.view(base.shape), left.to(base.dtype), right.to(base.dtype))
             return base._replace(values=whole.flatten())
         values = values.to(torch.float32, copy=True)
         for active in (first, *others):
-            values += torch.mm(*factors(active)).flatten()[base.start % width :][: len(values)]
+            left, right = factors(active)
+            values += torch.mm(left, right).flatten()[base.start % width :][: len(values)]
         return base._replace(values=values)
 
 

@@ -38,6 +38,12 @@ def align(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+def drain(items: Iterable[object]) -> None:
+    """Runs a lazy transfer to its end, for the sake of whoever takes part in it."""
+    for _ in items:
+        pass
+
+
 def fill(
     buffers: Sequence[Tensor],
     shards: Iterable[Shard],
@@ -49,7 +55,9 @@ def fill(
     Each rank of `group` casts its own elements into their places and leaves zeros elsewhere. Summed as integers, the
     ranks' buffers then give every bit of the whole, in one collective and with no temporary.
     """
-    shared, turns, size = group is not None and group.size() > 1, cycle(buffers), len(buffers[0])
+    shared = group is not None and group.size() > 1
+    turns = cycle(buffers)
+    size = len(buffers[0])
 
     def begin() -> Tensor:
         return next(turns).zero_() if shared else next(turns)
@@ -59,22 +67,27 @@ def fill(
             distributed.all_reduce(used.view(torch.int32), group=group)
 
     pieces: list[Piece] = []
-    buffer, offset = begin(), 0
+    buffer = begin()
+    offset = 0
     for name, shape, dtype, values, first in shards:
         start = 0
         while True:
             if offset == size:
                 complete(buffer)
                 yield pieces, False
-                buffer, pieces, offset = begin(), [], 0
+                buffer = begin()
+                pieces = []
+                offset = 0
             stop = min(shape.numel(), start + (size - offset) // dtype.itemsize)
-            pieces.append(Piece(name, shape, dtype, start, stop, offset))
-            low, high = max(start, first), min(stop, first + len(values))
-            if low < high and high - low == len(values) == stop - start:  # the usual case, which needs no slices
-                copy(pieces[-1].view(buffer), values)
-            elif low < high:
-                copy(pieces[-1].view(buffer)[low - start : high - start], values[low - first : high - first])
-            offset, start = offset + align((stop - start) * dtype.itemsize), stop
+            piece = Piece(name, shape, dtype, start, stop, offset)
+            pieces.append(piece)
+            # This rank holds the elements from `first` on, and so those from `low` to `high` of the piece.
+            low = max(start, first)
+            high = min(stop, first + len(values))
+            if low < high:
+                copy(piece.view(buffer)[low - start : high - start], values[low - first : high - first])
+            offset += align((stop - start) * dtype.itemsize)
+            start = stop
             if stop == shape.numel():
                 break
     complete(buffer[:offset])
@@ -85,14 +98,19 @@ class Buckets:
     """Weights through one buffer, once. `contents` names the model's, with their shapes and types."""
 
     def __init__(self, buffer: Tensor, shards: Iterable[Shard], group: Any, contents: Sequence[Any] = ()) -> None:
-        self._buffer, self._filled, self.contents = buffer, fill([buffer], shards, group), contents
+        self.contents = contents
+        self._buffer = buffer
+        self._filled = fill([buffer], shards, group)
 
     def __iter__(self) -> Iterator[Bucket]:
         return self
 
     def __next__(self) -> Bucket:
         pieces, _ = next(self._filled)
-        return pieces, self._buffer[: pieces[-1].offset + pieces[-1].view(self._buffer).nbytes if pieces else 0]
+        if not pieces:
+            return pieces, self._buffer[:0]
+        last = pieces[-1]
+        return pieces, self._buffer[: last.offset + last.view(self._buffer).nbytes]
 
 
 def assemble(

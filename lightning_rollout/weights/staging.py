@@ -7,7 +7,6 @@ import os
 import socket
 import struct
 import uuid
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -19,7 +18,7 @@ from torch import Tensor
 
 from lightning_rollout.errors import EngineError
 from lightning_rollout.weights.cuda_ipc import CudaMemory
-from lightning_rollout.weights.filling import Bucket, Destination, align, assemble, fill
+from lightning_rollout.weights.filling import Bucket, Destination, align, assemble, drain, fill
 from lightning_rollout.weights.shards import Shard
 from lightning_rollout.weights.shared_memory import SharedMemory
 
@@ -43,16 +42,20 @@ class WeightSender:
     def send(self, shards: Iterable[Shard], group: Any = None) -> None:
         """Returns when the receiver has copied every weight. `group` holds the ranks that have the other shards."""
         filled = fill(self._memory.tensor.chunk(BUFFERS), shards, group, self._memory.copy)
+        full = 0
         try:
             with self._memory.filling():
-                for sent, (pieces, last) in enumerate(filled, 1):
+                for pieces, last in filled:
                     self._memory.fence()
                     self._connection.send((pieces, last))
+                    full += 1
                     # Waits until the buffer that is next has been emptied, and at the end until both have.
-                    for _ in range(min(sent, BUFFERS) if last else sent >= BUFFERS):
+                    may_stay_full = 0 if last else BUFFERS - 1
+                    while full > may_stay_full:
                         self._connection.recv()
+                        full -= 1
         except (EOFError, ConnectionError):
-            deque(filled, maxlen=0)  # the other ranks still need this one's shards
+            drain(filled)  # the other ranks still need this one's shards
             raise
 
     def close(self) -> None:

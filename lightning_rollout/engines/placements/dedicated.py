@@ -1,202 +1,158 @@
-"""Keeps a fleet of engines alive, and supplied with the trainer's weights. All ranks call it, and the first acts."""
+"""Supplies engines on other devices with the trainer's weights. All ranks call it, and the first acts."""
 
-import asyncio
-import threading
 import time
-import warnings
-from collections import Counter, deque
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakSet
 
-import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
-from torch import nn
-
-from lightning_rollout.engines.fleet import Fleet, Replica
+from lightning_rollout.engines.placements.replicas import ReplicaSet
 from lightning_rollout.engines.pool import Pool
+from lightning_rollout.engines.protocols import Host, Placement, Replica, WeightTransport
 from lightning_rollout.engines.services import RunContext
 from lightning_rollout.engines.spec import ModelSpec
-from lightning_rollout.errors import EngineError, with_notes
-from lightning_rollout.strategies.kinds import engine_dtype, world
+from lightning_rollout.engines.transfer import Transfer, transfers
+from lightning_rollout.errors import EngineError
 from lightning_rollout.weights.export import Export
-from lightning_rollout.weights.filling import Buckets, align
 
-_CHECK_INTERVAL = 5.0
+if TYPE_CHECKING:
+    from lightning_rollout.engines.dedicated import DedicatedEngine
 
 
-class DedicatedEngines:
-    other_engines = range(0)  # on other ranks
+class Wave(NamedTuple):
+    """Replicas that take weights together, while the others serve."""
 
-    def __init__(self, fleet: Fleet, model: nn.Module, trainer: Trainer, pool: Pool, context: RunContext) -> None:
-        self._fleet, self._model, self._trainer, self._pool, self._context = fleet, model, trainer, pool, context
-        self._world, self._dtype = world(trainer), fleet.dtype or engine_dtype(trainer)
-        self._replicas: dict[int, Replica] = {}
-        self._starting: dict[int, Future[Replica]] = {}
-        self._restarts: Counter[int] = Counter()
-        self._has_base: set[Replica] = set()
-        self._cause = ""  # of the latest loss
-        self._opened = self._has_synced = False
+    indices: list[int]
+    serves_adapter: bool
+    needs_base: bool
+
+
+class DedicatedPlacement(Placement):
+    def __init__(self, engine: "DedicatedEngine", host: Host, pool: Pool, context: RunContext) -> None:
+        self._engine = engine
+        self._host = host
+        self._pool = pool
+        self._context = context
+        self._ranks = host.ranks
+        self._is_first = host.ranks.rank == 0
+        self._dtype = engine.weight_dtype(host.dtype)
+        self._replicas = ReplicaSet(engine, host, pool, context.loop)
+        self._transport: WeightTransport[Any] | None = None
+        self._has_base: WeakSet[Replica] = WeakSet()
+        self._is_open = False
+        self._has_synced = False
+        self.other_engines = range(0)
 
     def own_share(self, places: list[int]) -> list[int]:
-        return [] if self._world.rank else places
+        return places if self._is_first else []
 
     @property
     def stalled(self) -> bool:
         return self._pool.stalled
 
-    def start(self, max_model_len: int, record_routing: bool, processor: Any) -> None:
-        fleet, device = self._fleet, self._context.device
+    def start(self, max_model_len: int, record_routing: bool, processor: Any, max_sequences: int) -> None:
+        engine = self._engine
         spec = ModelSpec.of(
-            self._model, device, self._dtype, fleet.max_model_len or max_model_len, record_routing, processor
+            self._host.model,
+            device=self._host.device,
+            dtype=self._dtype,
+            max_model_len=engine.max_model_len or max_model_len,
+            record_routing=record_routing,
+            processor=processor,
         )
-        rank_zero_info(f"Starting {fleet.size} {fleet.name} engine{'s' * (fleet.size > 1)}")
-        with self._world.together():
-            if self._world.rank == 0:
-                self._opened = True
-                fleet.open(spec, self._context)
-                for index in range(fleet.size):
-                    self._start_replica(index)
-                for started in list(self._starting.values()):
-                    started.result()
-                self._context.loop.submit(self._watch())
+        noun = "engine" if engine.replicas == 1 else "engines"
+        self._host.info(f"Starting {engine.replicas} {engine.name} {noun}")
+        with self._ranks.together():
+            if self._is_first:
+                self._is_open = True
+                self._transport = engine.open(spec, self._context)
+                self._replicas.start()
 
     @contextmanager
     def awake(self) -> Iterator[dict[str, float]]:
-        """Serving the trainer's present weights. They go on serving afterwards."""
+        """The replicas go on serving afterwards."""
         began = time.perf_counter()
         self.revive()
         yield {"sync": time.perf_counter() - began}
 
     def revive(self) -> None:
-        """Sends the weights. Engines that have been replaced join here. If none is left, it waits for one."""
-        export = Export(self._model, self._context.device)
+        """Sends the weights. Replicas that have been replaced join here. If none is left, it waits for one."""
+        export = Export(self._host.model, self._host.device)
         while True:
-            with self._world.together():
-                waves = self._plan() if self._world.rank == 0 else []
-            for wave, served, send_base in self._world.gather(waves)[0]:
-                with self._world.together():
-                    self._sync_wave(export, wave, served, send_base)
-            if not self._world.gather(self._pool.stalled)[0]:
+            with self._ranks.together():
+                waves = self._plan() if self._is_first else []
+            for wave in self._ranks.gather(waves)[0]:
+                with self._ranks.together():
+                    if self._is_first:
+                        self._send_wave(export, wave)
+                    else:
+                        self._give_shards(export, wave)
+            if not self._ranks.gather(self._pool.stalled)[0]:
                 self._has_synced = True
                 return
 
+    def metrics(self) -> dict[int, dict[str, float]]:
+        return self._context.loop.call(self._pool.metrics)
+
     def close(self) -> None:
-        if self._opened:
-            self._opened = False
-            self._context.loop.call(lambda: self._pool.fail(EngineError("The run has ended.")))
-            done = [one.result() for one in self._starting.values() if one.done() and not one.exception()]
-            for replica in (*self._replicas.values(), *done):
-                replica.close()
-            self._fleet.close()
-
-    def _plan(self) -> list[tuple[list[int], bool, bool]]:
-        """For each wave: its engines, whether they serve an adapter, and whether they need the base."""
-        loop, fleet = self._context.loop, self._fleet
-        loop.submit(self._check(list(self._replicas))).result()
-        loop.call(self._retire_lost)
-        self._restarts -= Counter({index: self._restarts[index] for index in self._replicas})
-        while not self._admit_started():
-            if not self._starting:
-                raise EngineError(
-                    f"No engine is left, after up to {fleet.max_restarts} restarts of each. {self._cause}"
-                )
-            wait(self._starting.values(), return_when=FIRST_COMPLETED)
-        # Newcomers go first, since they serve nobody yet and then count towards `min_serving`.
-        order = sorted(self._replicas, key=lambda index: (self._replicas[index].version is not None, index))
-        size = max(1, len(order) - fleet.min_serving)
-        waves = [sorted(order[start : start + size]) for start in range(0, len(order), size)]
-        served = all(replica.serves_adapter for replica in self._replicas.values())
-        return [(wave, served, not {self._replicas[index] for index in wave} <= self._has_base) for wave in waves]
-
-    def _sync_wave(self, export: Export, wave: list[int], served: bool, send_base: bool) -> None:
-        sends, loop, group = self._world.rank == 0, self._context.loop, export.layout.group
-        if not sends and group is None:
+        if not self._is_open:
             return
-        if sends:
-            loop.submit(self._pool.pause(wave)).result()
-        size = align(min(self._fleet.buffer_bytes, export.size(self._dtype)))
-        buffer = torch.empty(size, dtype=torch.uint8, device=self._context.device)
-        for method, shards in export.loads(self._dtype, served, send_base).items():
-            buckets = Buckets(buffer, shards, group, export.contents(self._dtype))
+        self._is_open = False
+        self._context.loop.call(partial(self._pool.fail, EngineError("The run has ended.")))
+        self._replicas.close()
+        if self._transport:
+            self._transport.close()
+        self._engine.close()
+
+    def _plan(self) -> list[Wave]:
+        self._replicas.refresh()
+        replicas = self._replicas.running
+        # Newcomers go first, since they serve nobody yet and then count towards `min_serving`.
+        order = sorted(replicas, key=lambda index: (replicas[index].version is not None, index))
+        size = max(1, len(order) - self._engine.min_serving)
+        serves_adapter = all(replica.serves_adapter for replica in replicas.values())
+        waves = []
+        for start in range(0, len(order), size):
+            indices = sorted(order[start : start + size])
+            needs_base = any(replicas[index] not in self._has_base for index in indices)
+            waves.append(Wave(indices, serves_adapter, needs_base))
+        return waves
+
+    def _send_wave(self, export: Export, wave: Wave) -> None:
+        loop = self._context.loop
+        loop.submit(self._pool.pause(wave.indices)).result()
+        for transfer in self._transfers(export, wave):
             try:
-                if wave := [index for index in wave if sends and not self._pool.members[index].lost]:
-                    failures = self._fleet.load([self._replicas[index] for index in wave], method, buckets)
-                    for index, failure in zip(wave, failures, strict=True):
-                        if failure and not self._has_synced:  # then another engine would fare no better
-                            raise failure
-                        if failure:  # it may be half loaded
-                            loop.call(lambda: self._pool.lose(index, failure))  # noqa: B023
+                self._send(self._not_lost(wave), transfer)
             finally:
-                deque(buckets if group else (), maxlen=0)  # the other ranks need this one's shards to the end
-        for index in wave:
-            self._replicas[index].version = self._trainer.global_step
-            self._has_base.add(self._replicas[index])
-        if sends:
-            loop.submit(self._pool.resume(wave)).result()
+                transfer.finish_buckets()
+        loaded = self._not_lost(wave)
+        for index in loaded:
+            replica = self._replicas.running[index]
+            replica.version = self._host.version
+            self._has_base.add(replica)
+        loop.submit(self._pool.resume(loaded)).result()
 
-    def _admit_started(self) -> bool:
-        """Returns whether there is any engine."""
-        for index, started in list(self._starting.items()):
-            if started.done():
-                del self._starting[index]
-                if failure := started.exception():
-                    self._replace(index, failure)
-                else:
-                    self._replicas[index] = started.result()
-        new = {index: one for index, one in self._replicas.items() if one.version is None}
-        self._context.loop.call(lambda: self._pool.add(new))
-        return bool(self._replicas)
+    def _give_shards(self, export: Export, wave: Wave) -> None:
+        """The later ranks take part only where the model is split."""
+        for transfer in self._transfers(export, wave):
+            transfer.finish_buckets()
 
-    def _retire_lost(self) -> None:
-        for index, replica in list(self._replicas.items()):
-            if cause := self._pool.members[index].lost:
-                self._has_base.discard(self._replicas.pop(index))
-                replica.close()
-                if self._pool.is_forgiven(index):
-                    self._restarts[index] = 0
-                self._replace(index, cause)
+    def _send(self, indices: list[int], transfer: Transfer) -> None:
+        if not indices:
+            return
+        assert self._transport is not None
+        failures = self._transport.send([self._replicas.running[index] for index in indices], transfer)
+        for index, failure in zip(indices, failures, strict=True):
+            if failure is None:
+                continue
+            if not self._has_synced:  # then another replica would fare no better
+                raise failure
+            self._context.loop.call(partial(self._pool.lose, index, failure))  # it may be half loaded
 
-    def _replace(self, index: int, cause: BaseException) -> None:
-        self._cause = with_notes(cause)
-        self._restarts[index] += 1
-        again = self._restarts[index] <= self._fleet.max_restarts
-        warnings.warn(
-            f"Engine {index} failed, and is {'replaced' if again else 'given up'}. {self._cause}", stacklevel=1
-        )
-        if again:
-            self._start_replica(index)
+    def _transfers(self, export: Export, wave: Wave) -> Iterator[Transfer]:
+        return transfers(export, self._dtype, self._engine.buffer_bytes, wave.serves_adapter, wave.needs_base)
 
-    def _start_replica(self, index: int) -> None:
-        started = self._starting[index] = Future()
-
-        def run() -> None:
-            try:
-                started.set_result(self._fleet.start_replica(index))
-            except BaseException as error:
-                started.set_exception(error)
-
-        threading.Thread(target=run, name="engine-start", daemon=True).start()
-
-    async def _watch(self) -> None:
-        """Finds an engine that hangs. One that is taking weights cannot answer."""
-        while self._opened:
-            await asyncio.sleep(min(_CHECK_INTERVAL, self._fleet.health_timeout))
-            members = self._pool.members
-            await self._check(
-                [index for index, one in members.items() if self._opened and (one.serving or one.running)]
-            )
-
-    async def _check(self, indices: list[int]) -> None:
-        async def check(index: int, replica: Replica | None) -> None:
-            member, seconds = self._pool.members[index], self._fleet.health_timeout
-            try:
-                if replica and not member.lost:
-                    await asyncio.wait_for(replica.check(), seconds)
-            except (EngineError, TimeoutError) as error:
-                if self._pool.members[index] is member and (member.serving or member.running):
-                    self._pool.lose(index, error if str(error) else EngineError(f"It did not answer for {seconds} s."))
-
-        await asyncio.gather(*(check(index, self._replicas.get(index)) for index in indices))
+    def _not_lost(self, wave: Wave) -> list[int]:
+        return [index for index in wave.indices if not self._pool.members[index].lost]

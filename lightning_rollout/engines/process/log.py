@@ -5,7 +5,9 @@ import re
 from collections import deque
 from pathlib import Path
 
-_TAIL_LINES, _MOST_ERRORS, _LONGEST_ERROR = 30, 8, 1000
+_TAIL_LINES = 30
+_MOST_ERRORS = 8
+_LONGEST_ERROR = 1000
 # A traceback's last line, perhaps behind vLLM's names for the process and the logger.
 _ERROR = re.compile(r"(?:\([^)]*\) )*(?:ERROR [^\]]*\] )?([\w.]*(?:Error|Exception)(?:: .*)?|Fatal Python error: .*)")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -25,7 +27,9 @@ class EngineLog:
         """vLLM's processes each report the failure of the one below, so the cause can be far above the end."""
         for line in self._file:
             self._tail.append(line)
-            if found := _ERROR.fullmatch(_COLOUR.sub("", line).rstrip()[:_LONGEST_ERROR]):
+            plain = _COLOUR.sub("", line).rstrip()
+            found = _ERROR.fullmatch(plain[:_LONGEST_ERROR])
+            if found:
                 self._note(found[1])
         ending = f"End of {self._path}:\n{''.join(self._tail)}"
         if not self._errors:

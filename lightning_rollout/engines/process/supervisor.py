@@ -15,7 +15,8 @@ from itertools import count
 
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 2.0
-_NAP_SECONDS, _NAPS_BETWEEN_LOOKS = 0.05, 200
+_NAP_SECONDS = 0.05
+_NAPS_BETWEEN_LOOKS = 200
 _SHARED = "/dev/shm/"
 _SHARED_PREFIXES = ("psm_", "sem.mp-", "vllm_")  # multiprocessing's and vLLM's, and none of a user's own files
 
@@ -32,7 +33,9 @@ def _mapped_shared_files(group: int) -> set[int]:
 
 
 def _remove_shared_files(inodes: set[int]) -> None:
-    for entry in os.scandir(_SHARED) if inodes else ():
+    if not inodes:
+        return
+    for entry in os.scandir(_SHARED):
         if entry.name.startswith(_SHARED_PREFIXES) and entry.inode() in inodes:
             with contextlib.suppress(OSError):
                 os.unlink(entry)
@@ -55,7 +58,7 @@ def supervise(trainer_pid: int, descriptor: int, scratch: str) -> None:
     os.close(descriptor)
     shared: set[int] = set()
     for naps in count():
-        ended = stop_requests or os.getppid() != trainer_pid or server.poll() is not None
+        ended = bool(stop_requests) or os.getppid() != trainer_pid or server.poll() is not None
         if ended or naps % _NAPS_BETWEEN_LOOKS == 0:  # on the way too, for a process that dies by itself
             shared |= _mapped_shared_files(server.pid)
         if ended:

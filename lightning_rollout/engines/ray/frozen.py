@@ -37,14 +37,18 @@ class _Holder:
 class _OnRay(Service):
     def __init__(self, make: Callable[[torch.device], Any], address: str | None, gpus: float, timeout: float) -> None:
         require_positive("timeout", timeout)
-        self._make, self._address, self._gpus, self._timeout = make, address, gpus, timeout
+        self._make = make
+        self._address = address
+        self._gpus = gpus
+        self._timeout = timeout
         self._cluster: Cluster | None = None
         self._actor: Any = None
 
     @override
     def start(self, context: RunContext) -> None:
         cluster = self._cluster = Cluster(self._address, context)
-        cluster.require_gpus(gpus := self._gpus if context.device.type == "cuda" else 0)
+        gpus = self._gpus if context.device.type == "cuda" else 0
+        cluster.require_gpus(gpus)
         # It has no state, so Ray can start it again and repeat its calls.
         actor = cluster.ray.remote(num_cpus=0, num_gpus=gpus, max_restarts=3, max_task_retries=3)(_Holder)
         self._actor = actor.remote(self._make, "cuda" if gpus else "cpu")
@@ -64,11 +68,24 @@ class _OnRay(Service):
             if self._actor:
                 self._cluster.ray.kill(self._actor)
             self._cluster.close()
-        self._cluster = self._actor = None
+        self._cluster = None
+        self._actor = None
 
 
 class RayRewardModel(_OnRay):
-    """A `RewardModel`, whose arguments it takes, on `gpus` of a Ray cluster."""
+    """A `RewardModel` on a Ray actor.
+
+    Args:
+        name: A hub name or a folder.
+        address: Of a Ray cluster, as for `RayEngine`.
+        gpus: How many the actor takes. It may be a fraction.
+        timeout: Seconds for the actor to start.
+        options: Those of `RewardModel`.
+
+    Example::
+
+        RolloutCallback(RayRewardModel("path/to/classifier", gpus=0.5))
+    """
 
     reads_conversation = True
     max_calls = 2  # the actor takes one at a time, and waiting for it must not count towards `reward_timeout`
@@ -90,7 +107,18 @@ class RayRewardModel(_OnRay):
 
 
 class RayReference(_OnRay, ReferenceService):
-    """An algorithm's `reference` or `teacher`, by hub name or folder, on `gpus` of a Ray cluster."""
+    """An algorithm's `reference` or `teacher` on a Ray actor.
+
+    Args:
+        name: A hub name or a folder.
+        address: Of a Ray cluster, as for `RayEngine`.
+        gpus: How many the actor takes. It may be a fraction.
+        timeout: Seconds for the actor to start, and for each answer.
+
+    Example::
+
+        make_algorithm("grpo", beta=0.04, reference=RayReference("Qwen/Qwen2.5-0.5B-Instruct"))
+    """
 
     def __init__(
         self, name: str | os.PathLike[str], address: str | None = None, gpus: float = 1, timeout: float = 1800.0
@@ -118,11 +146,13 @@ class RayReference(_OnRay, ReferenceService):
         turns, sent = self._batch
         place = len(turns)
         turns.append(turn)
-        return list((await asyncio.shield(sent))[place])
+        scored = await asyncio.shield(sent)
+        return list(scored[place])
 
     async def _send(self, sampling: Sampling) -> Any:
         assert self._batch is not None
-        (turns, _), self._batch = self._batch, None
+        turns, _ = self._batch
+        self._batch = None
         try:
             async with self._slots, asyncio.timeout(self._timeout):
                 return await self._actor.call.remote(turns, sampling)
@@ -133,7 +163,8 @@ class RayReference(_OnRay, ReferenceService):
 class _Scorer:
     def __init__(self, name: str, device: torch.device) -> None:
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        self._model, self._device = ModelSource(name).load_frozen(False, dtype).to(device), device
+        self._model = ModelSource(name).load_frozen(False, dtype).to(device)
+        self._device = device
         prepare.check_head(self._model, device)
         prepare.enable_trees(self._model, device)
 

@@ -1,30 +1,31 @@
 """A Transformers model behind the engine protocol. It runs in the engine's process."""
 
 import asyncio
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from lightning_rollout.chat.images import Vision
+from lightning_rollout.engines.backend import BaseBackend
+from lightning_rollout.engines.protocols import Part
 from lightning_rollout.engines.spec import ModelSpec, Result, Watch
 from lightning_rollout.engines.transformers.decoding import Job, decode
 from lightning_rollout.engines.transformers.kv_cache import group_attention
 from lightning_rollout.errors import EngineError
 from lightning_rollout.records import Request
 from lightning_rollout.utils.memory import cache_host_allocations, release_cached_memory
-from lightning_rollout.weights.broadcast import Channel
 from lightning_rollout.weights.export import Export
-from lightning_rollout.weights.staging import WeightReceiver
 
 
-class TransformersBackend:
-    dead = False  # it has no other process to lose
+class TransformersBackend(BaseBackend):
+    """It takes a LoRA adapter merged, which costs nothing while decoding."""
 
-    def __init__(self, spec: ModelSpec, options: dict[str, Any]) -> None:
-        self._device, self._max_batch_tokens = spec.device, options["max_batch_tokens"]
-        self._gives_back = options["gives_back"]
+    def __init__(self, spec: ModelSpec, max_batch_tokens: int, gives_back: bool) -> None:
+        super().__init__(spec)
+        self._max_batch_tokens = max_batch_tokens
+        self._gives_back = gives_back  # whether a sleep hands the freed memory back to the system
         if spec.device.type == "cpu":
             cache_host_allocations()
         # SDPA would silently leave out the soft cap on attention scores.
@@ -35,37 +36,20 @@ class TransformersBackend:
         group_attention(self._model)
         self._model.eval().requires_grad_(False)
         self._weights = Export(self._model, spec.device).tensors
-        self._record_routing = spec.record_routing
         self._offloaded: dict[str, Tensor] = {}
         self._vision = Vision(spec.processor, spec.config) if spec.processor else None
         self._jobs: dict[int, Job] = {}
         self._waiting: dict[Job, asyncio.Future[Result]] = {}
         self._decoder: asyncio.Task[None] | None = None
 
-    async def listen(self) -> list[str]:
-        self._receiver: Any = WeightReceiver(self._device)
-        return [self._receiver.address]
-
-    async def accept(self) -> None:
-        self._receiver.accept()
-
-    async def join(self, host: str, port: int, rank: int, size: int, seconds: float) -> None:
-        self._receiver = Channel.join(host, port, rank, size, seconds, self._device)
-
-    async def check(self) -> None:
-        """That it answers is all there is to know."""
-
-    async def serves_adapter(self) -> bool:
-        """A merged adapter costs nothing while decoding."""
-        return False
-
-    async def load_weights(self) -> None:
-        with self._receiver.hanging_up_on_error():
-            written = {name for name, _ in self._receiver.receive(self._live_weight)}
-        if unwritten := sorted(self._weights.keys() - written):
+    def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        """They arrive in place."""
+        written = {name for name, _ in weights}
+        unwritten = sorted(self._weights.keys() - written)
+        if unwritten:
             raise EngineError(f"The trainer's model has no weights for the engine's {unwritten}.")
 
-    def _live_weight(self, name: str, shape: torch.Size, _: torch.dtype) -> Tensor:
+    def destination(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         if name not in self._weights or self._weights[name].shape != shape:
             raise EngineError(f"The model's config describes no weight {name!r} of shape {tuple(shape)}.")
         return self._weights[name]
@@ -78,9 +62,9 @@ class TransformersBackend:
                 self._offloaded[name] = weight.to("cpu", copy=True)
             weight.untyped_storage().resize_(0)
         if self._gives_back:
-            release_cached_memory(self._device)
+            release_cached_memory(self.spec.device)
 
-    async def wake(self, part: str) -> None:
+    async def wake(self, part: Part) -> None:
         """The KV cache has nothing to wake: it lives only as long as a batch."""
         if part == "weights":
             for name, weight in self._weights.items():
@@ -89,8 +73,10 @@ class TransformersBackend:
                     weight.copy_(self._offloaded.pop(name))
 
     async def generate(self, key: int, request: Request, watch: Watch | None) -> Result:
-        job = self._jobs[key] = Job(request, watch)
-        result = self._waiting[job] = asyncio.get_running_loop().create_future()
+        job = Job(request, watch)
+        result = asyncio.get_running_loop().create_future()
+        self._jobs[key] = job
+        self._waiting[job] = result
         if self._decoder is None or self._decoder.done():
             self._decoder = asyncio.create_task(self._decode_waiting())
         try:
@@ -99,7 +85,9 @@ class TransformersBackend:
             del self._jobs[key]
 
     async def interrupt(self, keys: list[int] | None) -> None:
-        for job in filter(None, map(self._jobs.get, self._jobs if keys is None else keys)):
+        if keys is None:
+            keys = list(self._jobs)
+        for job in [self._jobs[key] for key in keys if key in self._jobs]:
             job.interrupted = True
             if job in self._waiting:
                 self._waiting.pop(job).set_result(Result([], [], "abort"))
@@ -110,7 +98,7 @@ class TransformersBackend:
             try:
                 images = next(iter(batch)).request.images
                 vision = self._vision.arguments(images.files) if self._vision and images else {}
-                for finished in decode(self._model, list(batch), vision, self._record_routing):
+                for finished in decode(self._model, list(batch), vision, self.spec.record_routing):
                     for job, result in finished:
                         batch.pop(job).set_result(result)
                     await asyncio.sleep(0)  # lets results leave, so that they are scored while decoding goes on
@@ -125,5 +113,8 @@ class TransformersBackend:
         alike.sort(key=lambda job: (len(job.prompt_ids), job.prompt_ids), reverse=True)
         longest = len(alike[0].prompt_ids) + max(job.request.sampling.max_tokens for job in alike)
         batch = alike[: max(1, self._max_batch_tokens // longest)]
-        left_behind = alike[len(batch)].prompt_ids if len(alike) > len(batch) else None
-        return [job for job in batch if job.prompt_ids != left_behind] or batch
+        if len(batch) == len(alike):
+            return batch
+        # The prompt that the limit cuts through waits for the next batch, unless it is the only one.
+        cut_prompt = alike[len(batch)].prompt_ids
+        return [job for job in batch if job.prompt_ids != cut_prompt] or batch

@@ -6,9 +6,10 @@ import fcntl
 import os
 import shutil
 import socket
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Concatenate, get_args
 
 from vllm import AsyncEngineArgs, SamplingParams, envs
 from vllm.config.lora import MaxLoRARanks
@@ -21,12 +22,15 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
-from lightning_rollout.chat.images import Vision, load
+from lightning_rollout.chat.images import Vision
+from lightning_rollout.chat.images import load as load_image
+from lightning_rollout.engines.protocols import Backend, P, Part, T
 from lightning_rollout.engines.spec import ModelSpec, Result, Watch, sampling_arguments
 from lightning_rollout.engines.vllm.adapter import ADAPTER_ID
+from lightning_rollout.engines.vllm.worker import StagingWorkerExtension
 from lightning_rollout.errors import EngineError, InputError, did_you_mean
 from lightning_rollout.records import Request
-from lightning_rollout.weights.export import Adapter
+from lightning_rollout.weights.export import Adapter, Load
 
 LOST_WORKER = "Executor failed"
 
@@ -48,24 +52,32 @@ def _claim_cache_folder() -> Path:
 def _adapter_arguments(adapter: Adapter, arguments: dict[str, Any]) -> dict[str, Any]:
     """Empty where vLLM cannot serve this adapter beside this model."""
     ranks = [rank for rank in get_args(MaxLoRARanks) if rank >= max(8, adapter.rank)]
-    if not ranks or not supports_lora(get_model_architecture(AsyncEngineArgs(**arguments).create_model_config())[0]):
+    if not ranks:
+        return {}
+    model_class, _ = get_model_architecture(AsyncEngineArgs(**arguments).create_model_config())
+    if not supports_lora(model_class):
         return {}
     targets = sorted({name.rpartition(".")[2] for name in adapter.layers})
     return {"enable_lora": True, "max_lora_rank": min(ranks), "lora_target_modules": targets}
 
 
-class VLLMBackend:
+def _check_can_run(spec: ModelSpec, options: dict[str, Any]) -> None:
+    known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    unknown = sorted(options.keys() - known)
+    if unknown:
+        raise InputError(f"vLLM has no engine argument {unknown[0]!r}.{did_you_mean(unknown[0], known)}")
+    if current_platform.device_type != spec.device.type:
+        raise InputError(
+            f"The trainer is on {spec.device.type}, which the installed vLLM cannot use "
+            f"(it found {current_platform.device_type or 'no device'}). Use engine='transformers'."
+        )
+    if spec.record_routing and spec.device.type == "cpu":
+        raise InputError("vLLM reports its routing only on a GPU. Use engine='transformers' for `replay_routing`.")
+
+
+class VLLMBackend(Backend):
     def __init__(self, spec: ModelSpec, options: dict[str, Any]) -> None:
-        known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
-        for name in options.keys() - known:
-            raise InputError(f"vLLM has no engine argument {name!r}.{did_you_mean(name, known)}")
-        if current_platform.device_type != spec.device.type:
-            raise InputError(
-                f"The trainer is on {spec.device.type}, which the installed vLLM cannot use "
-                f"(it found {current_platform.device_type or 'no device'}). Use engine='transformers'."
-            )
-        if spec.record_routing and spec.device.type == "cpu":
-            raise InputError("vLLM reports its routing only on a GPU. Use engine='transformers' for `replay_routing`.")
+        _check_can_run(spec, options)
         folder = _claim_cache_folder()
         os.environ["VLLM_CACHE_ROOT"] = str(folder)
         shutil.rmtree(folder / "model", ignore_errors=True)
@@ -88,7 +100,8 @@ class VLLMBackend:
             defaults |= _adapter_arguments(spec.adapter, defaults | options)
         # The context picks the batch limits: the default one would run only 128 sequences at once on any GPU.
         arguments = AsyncEngineArgs(**defaults | options)
-        self._headless, self._lost_worker = None, False
+        self._headless = None
+        self._lost_worker = False
         if arguments.node_rank:  # only workers, which the first node's engine drives
             self._headless = MultiprocExecutor(arguments.create_engine_config(UsageContext.LLM_CLASS, headless=True))
             return
@@ -102,14 +115,13 @@ class VLLMBackend:
         return not self._headless and (self._llm.errored or self._lost_worker)
 
     async def listen(self) -> list[str]:
-        """An address for each worker, in the order of their devices."""
-        return list(await self._llm.collective_rpc("rollout_listen"))
+        return await self._on_workers(StagingWorkerExtension.rollout_listen)
 
     async def accept(self) -> None:
-        await self._llm.collective_rpc("rollout_accept")
+        await self._on_workers(StagingWorkerExtension.rollout_accept)
 
-    async def join(self, *meeting: Any) -> None:
-        await self._llm.collective_rpc("rollout_join", args=meeting)
+    async def join(self, host: str, port: int, first_rank: int, size: int, seconds: float) -> None:
+        await self._on_workers(StagingWorkerExtension.rollout_join, host, port, first_rank, size, seconds)
 
     async def check(self) -> None:
         """Through the workers, since the engine's own check would miss one that hangs."""
@@ -120,24 +132,23 @@ class VLLMBackend:
         try:
             await self._llm.collective_rpc("check_health")
         except Exception as error:
-            self._lost_worker |= LOST_WORKER in str(error)  # seconds before vLLM itself counts as dead
+            if LOST_WORKER in str(error):  # seconds before vLLM itself counts as dead
+                self._lost_worker = True
             raise
 
     async def serves_adapter(self) -> bool:
         if self._adapter is None:
             return False
-        return all(await self._llm.collective_rpc("rollout_can_serve", args=(list(self._adapter.layers),)))
+        return all(await self._on_workers(StagingWorkerExtension.rollout_can_serve, list(self._adapter.layers)))
 
-    async def load_weights(self) -> None:
-        await self._load("rollout_load_weights", None)
-
-    async def load_adapter(self) -> None:
-        # The workers already hold this id, so the path is never read.
-        await self._load("rollout_load_adapter", LoRARequest("policy", ADAPTER_ID, os.devnull))
-
-    async def _load(self, method: str, adapter_request: LoRARequest | None) -> None:
-        await self._llm.collective_rpc(method)
-        self._adapter_request = adapter_request
+    async def load_weights(self, load: Load) -> None:
+        if load is Load.ADAPTER:
+            await self._on_workers(StagingWorkerExtension.rollout_load_adapter)
+            # The workers already hold this id, so the path is never read.
+            self._adapter_request = LoRARequest("policy", ADAPTER_ID, os.devnull)
+        else:
+            await self._on_workers(StagingWorkerExtension.rollout_load_weights)
+            self._adapter_request = None
         await self._llm.reset_encoder_cache()
         if not await self._llm.reset_prefix_cache(reset_running_requests=True):
             raise EngineError("vLLM kept prefixes that were cached under the old weights.")
@@ -145,7 +156,7 @@ class VLLMBackend:
     async def sleep(self, level: int) -> None:
         await self._llm.sleep(level)
 
-    async def wake(self, part: str) -> None:
+    async def wake(self, part: Part) -> None:
         await self._llm.wake_up([part])
 
     async def generate(self, key: int, request: Request, watch: Watch | None) -> Result:
@@ -159,16 +170,21 @@ class VLLMBackend:
         )
         prompt: Any = {"prompt_token_ids": list(images.compact_ids if images else request.prompt_ids)}
         if images:
-            prompt["multi_modal_data"] = {"image": [load(file) for file in images.files]}
-        shown, self._running[key] = 0, False
+            prompt["multi_modal_data"] = {"image": [load_image(file) for file in images.files]}
+        shown = 0
+        self._running[key] = False
         try:
             async for result in self._llm.generate(prompt, parameters, str(key), lora_request=self._adapter_request):
                 (output,) = result.outputs
                 if watch and not result.finished:
-                    watch(list(output.token_ids[shown : (shown := len(output.token_ids))]))
+                    watch(list(output.token_ids[shown:]))
+                    shown = len(output.token_ids)
         finally:
             interrupted = self._running.pop(key)
-        if output.finish_reason not in ("stop", "length", *["abort"] * interrupted):
+        expected = ["stop", "length"]
+        if interrupted:
+            expected.append("abort")
+        if output.finish_reason not in expected:
             raise EngineError(f"vLLM ended a request with {output.finish_reason!r}.")
         flat: Any = output.logprobs  # the sampled token is the first entry of each position
         logprobs = [flat.logprobs[start] for start in flat.start_indices] if output.token_ids else []
@@ -179,9 +195,19 @@ class VLLMBackend:
         return Result(list(output.token_ids), logprobs, output.finish_reason, output.routed_experts, prompt_ids)
 
     async def interrupt(self, keys: list[int] | None) -> None:
-        waiting = list(self._running) if keys is None else keys
+        if keys is None:
+            keys = list(self._running)
         # Again until they have ended, since vLLM ignores a request that it is still preparing.
-        while waiting := [key for key in waiting if key in self._running]:
-            self._running |= dict.fromkeys(waiting, True)
-            await self._llm.abort([str(key) for key in waiting])
+        while True:
+            keys = [key for key in keys if key in self._running]
+            if not keys:
+                return
+            self._running |= dict.fromkeys(keys, True)
+            await self._llm.abort([str(key) for key in keys])
             await asyncio.sleep(0.01)
+
+    async def _on_workers(
+        self, method: Callable[Concatenate[StagingWorkerExtension, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        """Each worker's result, in the order of their devices."""
+        return list(await self._llm.collective_rpc(method.__name__, args=args, kwargs=kwargs))

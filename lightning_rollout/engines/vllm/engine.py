@@ -3,14 +3,16 @@
 import shutil
 from collections.abc import Sequence
 from importlib.util import find_spec
-from inspect import signature
 from typing import Any
 
 import torch
 from typing_extensions import override
 
-from lightning_rollout.engines.base import Engine
-from lightning_rollout.engines.sizing import Workload, memory_share, sized_arguments
+from lightning_rollout.engines.colocated import ColocatedEngine
+from lightning_rollout.engines.engine import pop_settings
+from lightning_rollout.engines.protocols import Backend
+from lightning_rollout.engines.sizing import Room, memory_share, sized_arguments
+from lightning_rollout.engines.spec import ModelSpec
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.utils.memory import CACHING_ALLOCATOR, gibibytes
 
@@ -32,50 +34,59 @@ GPU_DEFAULTS = {
     "enable_sleep_mode": True,
     "moe_backend": "triton",  # FlashInfer's kernels are downloaded when they are first used
 }
+# With its GPUs to itself it never sleeps, and leaves room only for a bucket and a layer.
+_DEDICATED_DEFAULTS = {"gpu_memory_utilization": 0.85, "enable_sleep_mode": False}
 _SHARED_BYTES = 256 << 20  # vLLM's largest queue between workers has ten chunks of 24 MiB
 
 
-class VLLMEngine(Engine):
-    """vLLM 0.32 to 0.36. Takes `Engine`'s arguments, and passes all others to vLLM's `AsyncEngineArgs`."""
+class VLLMEngine(ColocatedEngine):
+    """vLLM 0.32 to 0.36, on the trainer's own devices.
+
+    Args:
+        arguments: Those of `ColocatedEngine`. All others go to vLLM's `AsyncEngineArgs`.
+
+    Example::
+
+        RolloutCallback("math", engine=VLLMEngine(tensor_parallel_size=2, enforce_eager=True))
+    """
 
     name = "vLLM"
-    backend = "lightning_rollout.engines.vllm.backend:VLLMBackend"
-    memory_setting = "Set a lower `gpu_memory_utilization` or `kv_cache_memory_bytes` for the engine."
+    memory_advice = "Set a lower `gpu_memory_utilization` or `kv_cache_memory_bytes` for the engine."
 
     def __init__(self, **arguments: Any) -> None:
-        own = {name: arguments.pop(name) for name in signature(Engine).parameters if name in arguments}
-        super().__init__(**own)
+        super().__init__(_make_backend, **pop_settings(ColocatedEngine, arguments))
         if not find_spec("vllm"):
             raise InputError("vLLM is not installed. Install the `vllm` extra, or use engine='transformers'.")
         for name, value in _FIXED_ARGUMENTS.items():
             if arguments.get(name, value) != value:
                 raise InputError(f"vLLM's `{name}` must stay {value!r}, not {arguments[name]!r}.")
-        self.engine_args, self.team_size = arguments, arguments.get("tensor_parallel_size", 1)
+        self.engine_args = arguments
+        self.team_size = arguments.get("tensor_parallel_size", 1)
         require_count("tensor_parallel_size", self.team_size)
         if "max_model_len" in arguments:
             require_count("max_model_len", arguments["max_model_len"])
             self._fixed_model_len = arguments["max_model_len"]
 
     @override
-    def backend_options(
-        self, device: torch.device, free_bytes: int, reserved_bytes: int, workload: Workload | None = None
-    ) -> dict[str, Any]:
-        if self.team_size > 1 and (free := shutil.disk_usage("/dev/shm").free) < _SHARED_BYTES:
-            raise InputError(
-                f"vLLM's workers need {_SHARED_BYTES >> 20} MiB in /dev/shm, which has {free >> 20} MiB free. "
-                "Give Docker `--shm-size=8g` or `--ipc=host`, or a Kubernetes pod an `emptyDir` in memory there."
-            )
+    def backend_options(self, device: torch.device, room: Room | None = None) -> dict[str, Any]:
+        if self.team_size > 1:
+            _check_shared_memory()
         given: dict[str, Any] = self.engine_args | _FIXED_ARGUMENTS
         if device.type != "cuda":
             return CPU_DEFAULTS | given
-        if workload is None:  # it has the device to itself
-            return GPU_DEFAULTS | given
-        total = torch.cuda.mem_get_info(device)[1]
-        share = given.get("gpu_memory_utilization") or memory_share(free_bytes, total, reserved_bytes)
-        sized = sized_arguments(workload, share * total, given)
-        options = GPU_DEFAULTS | sized | given | {"gpu_memory_utilization": share}
-        self.sizes = _in_words(options, total)
-        return options
+        if room is None:
+            return GPU_DEFAULTS | _DEDICATED_DEFAULTS | given
+        _, total = torch.cuda.mem_get_info(device)
+        share = given.get("gpu_memory_utilization") or memory_share(room.free_bytes, total, room.reserved_bytes)
+        sized = sized_arguments(room.workload, share * total, given)
+        return GPU_DEFAULTS | sized | given | {"gpu_memory_utilization": share}
+
+    @override
+    def describe_sizes(self, device: torch.device, options: dict[str, Any]) -> str:
+        if device.type != "cuda":
+            return ""
+        _, total = torch.cuda.mem_get_info(device)
+        return _in_words(options, total)
 
     @override
     def environment(self, devices: Sequence[torch.device]) -> dict[str, str]:
@@ -89,6 +100,21 @@ class VLLMEngine(Engine):
             if len(devices) > 1:  # by default each worker wants a NUMA node to itself
                 defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         return defaults | super().environment(devices)
+
+
+def _make_backend(spec: ModelSpec, /, **options: Any) -> Backend:
+    from lightning_rollout.engines.vllm.backend import VLLMBackend  # vLLM is imported only in the engine's process
+
+    return VLLMBackend(spec, options)
+
+
+def _check_shared_memory() -> None:
+    free = shutil.disk_usage("/dev/shm").free
+    if free < _SHARED_BYTES:
+        raise InputError(
+            f"vLLM's workers need {_SHARED_BYTES >> 20} MiB in /dev/shm, which has {free >> 20} MiB free. "
+            "Give Docker `--shm-size=8g` or `--ipc=host`, or a Kubernetes pod an `emptyDir` in memory there."
+        )
 
 
 def _in_words(options: dict[str, Any], total: int) -> str:

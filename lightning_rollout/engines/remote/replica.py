@@ -1,11 +1,11 @@
 """One stock `vllm serve` server, as an engine."""
 
 import asyncio
+import time
+from concurrent.futures import CancelledError, Future
 from typing import Any
 
-from typing_extensions import override
-
-from lightning_rollout.engines.fleet import Replica
+from lightning_rollout.engines.protocols import Replica
 from lightning_rollout.engines.spec import Result, Watch, sampling_arguments
 from lightning_rollout.errors import EngineError, EngineLostError, InputError, PassingError
 from lightning_rollout.records import Completion, Request
@@ -15,40 +15,45 @@ from lightning_rollout.utils.http_client import CONTROL_SECONDS, HttpClient
 _NEUTRAL = {"repetition_penalty": 1.0, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
-class Server(Replica):
-    def __init__(self, client: HttpClient, model: str, config: dict[str, Any]) -> None:
-        self.client, self._model, self.config = client, model, config
+class RemoteReplica(Replica):
+    def __init__(self, client: HttpClient, model: str, workers: int, unties_head: bool) -> None:
+        self.version = None
+        self.serves_adapter = False
+        self.client = client
+        self.workers = workers
+        self.unties_head = unties_head  # whether it needs a tied output head under its own name too
+        self._model = model
         self._aborting: asyncio.Future[Any] | None = None
         self._running = 0
         self._weights = asyncio.Lock()  # a probe must not meet weights that are half loaded
 
-    @override
     async def generate(self, request: Request, watch: Watch | None = None) -> Completion:
         assert self.version is not None
         if request.images:
             raise InputError("Remote engines cannot be sent images. Use engine='ray' or a colocated one.")
-        version, wanted = self.version, {"logprobs": 0, "return_token_ids": True}
-        body = {"model": self._model, "prompt": list(request.prompt_ids)} | sampling_arguments(request)
+        version = self.version
+        body = {"model": self._model, "prompt": list(request.prompt_ids), "logprobs": 0, "return_token_ids": True}
+        body |= sampling_arguments(request) | _NEUTRAL
         self._running += 1
         try:
-            (choice,) = (await self.client.call("completions", body | _NEUTRAL | wanted))["choices"]
+            reply = await self.client.call("completions", body)
         except PassingError:
             await self.check()
             raise
         finally:
             self._running -= 1
-        ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        (choice,) = reply["choices"]
+        ids = choice["token_ids"]
+        logprobs = choice["logprobs"]["token_logprobs"]
         if len(ids) != len(logprobs) or choice["finish_reason"] not in ("stop", "length", "abort"):
             raise PassingError(f"{self.client.url} ended a request with {choice['finish_reason']!r}.")
         return Result(ids, logprobs, choice["finish_reason"]).completion(request, version)
 
-    @override
     def interrupt(self) -> None:
         if self._aborting is None or self._aborting.done():
             aborting = self.client.call("/abort_requests", {}, CONTROL_SECONDS)
             self._aborting = asyncio.gather(aborting, return_exceptions=True)
 
-    @override
     async def check(self) -> None:
         """`/health` answers even when the engine's core has stopped."""
         try:
@@ -60,15 +65,30 @@ class Server(Replica):
         except PassingError as error:
             raise EngineLostError(str(error)) from None
 
-    @override
     def close(self) -> None:
         """The server is not ours to stop."""
 
-    async def load(self, *steps: tuple[str, Any]) -> None:
-        """Makes the calls that give it new weights, and then it forgets what was computed under the old."""
+    async def load(self, calls: dict[str, Any]) -> None:
+        """Posts each body to its path, which gives it new weights. Then it forgets what was computed under the old."""
         async with self._weights:
-            for path, body in steps:
+            for path, body in calls.items():
                 await self.client.call(path, body)
         await self.client.call("/abort_requests", {})
-        if not (await self.client.call("/reset_prefix_cache?reset_running_requests=true", {}))["success"]:
+        reply = await self.client.call("/reset_prefix_cache?reset_running_requests=true", {})
+        if not reply["success"]:
             raise EngineError(f"{self.client.url} kept prefixes that were cached under the old weights.")
+
+
+def load_outcomes(loads: list[Future[None]], seconds: float) -> list[BaseException | None]:
+    """Waits for servers' loads. Returns why each failed, or None."""
+    deadline = time.monotonic() + seconds
+    outcomes = []
+    for load in loads:
+        try:
+            outcomes.append(load.exception(max(0, deadline - time.monotonic())))
+        except CancelledError:
+            outcomes.append(EngineError("The broadcast was given up, since a server failed or fell silent."))
+        except TimeoutError:
+            load.cancel()
+            outcomes.append(EngineError(f"A server did not load the weights within {seconds} s."))
+    return outcomes

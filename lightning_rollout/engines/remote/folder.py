@@ -1,0 +1,36 @@
+"""Sends weights to stock servers through a folder that all of them see."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_rollout.engines.protocols import WeightTransport
+from lightning_rollout.engines.remote.replica import RemoteReplica, load_outcomes
+from lightning_rollout.engines.transfer import Transfer
+from lightning_rollout.utils.background import BackgroundLoop
+from lightning_rollout.weights.saving import write_weights
+
+
+class FolderTransport(WeightTransport[RemoteReplica]):
+    def __init__(self, folder: Path, loop: BackgroundLoop, seconds: float) -> None:
+        self._folder = folder
+        self._loop = loop
+        self._seconds = seconds  # for one load
+
+    def send(self, receivers: Sequence[RemoteReplica], transfer: Transfer) -> Sequence[BaseException | None]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        # A new path each time, since network file systems may show a changed file late.
+        folder = Path(tempfile.mkdtemp(prefix="weights-", dir=self._folder))
+        try:
+            folder.chmod(self._folder.stat().st_mode)
+            unties_head = any(server.unties_head for server in receivers)
+            write_weights(transfer.buckets, folder, transfer.export.tied_names if unties_head else {})
+            reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+            loads = [self._loop.submit(server.load({"/collective_rpc": reload})) for server in receivers]
+            return load_outcomes(loads, self._seconds)
+        finally:
+            shutil.rmtree(folder)
+
+    def close(self) -> None:
+        """Nothing stays in the folder between syncs."""
