@@ -7,14 +7,15 @@ import argparse
 import statistics
 import tempfile
 import time
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import lightning as L
 import numpy as np
 
-from lightning_rollout import PolicyModule, RolloutCallback, RolloutDataModule, TransformersEngine
-from lightning_rollout.engines.spec import Result
+from lightning_rollout import PolicyModule, RolloutCallback, RolloutDataModule
+from lightning_rollout.engines import Result, make_engine
 from lightning_rollout.engines.transformers.backend import TransformersBackend
 from tests import tiny
 
@@ -25,10 +26,6 @@ class InstantBackend(TransformersBackend):
     async def generate(self, key: int, request: Any, watch: Any) -> Result:
         ids = np.random.default_rng(request.seed).integers(tiny.VOCABULARY, size=COMPLETION_TOKENS)
         return Result(ids.tolist(), (-ids / 9).tolist(), "length")
-
-
-class InstantEngine(TransformersEngine):
-    backend = "benchmarks.overhead:InstantBackend"
 
 
 class NoModel(PolicyModule):
@@ -49,8 +46,9 @@ class Clock(L.Callback):
 def measure(samples: int, steps: int) -> None:
     prompts, clock, generator = samples // GENERATIONS, Clock(), np.random.default_rng(0)
     rows = [{"prompt": " ".join(generator.choice(tiny.WORDS, PROMPT_TOKENS))} for _ in range(prompts)]
+    engine = make_engine(partial(InstantBackend, max_batch_tokens=1, gives_back=False))
     rollout = RolloutCallback(
-        lambda completions: list(map(len, completions)), None, GENERATIONS, COMPLETION_TOKENS, engine=InstantEngine()
+        lambda completions: list(map(len, completions)), None, GENERATIONS, COMPLETION_TOKENS, engine=engine
     )
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     with tempfile.TemporaryDirectory() as folder:

@@ -74,7 +74,7 @@ class Engine(ABC):
         """Its part in one run. Requests reach it through `pool`."""
 
 
-def pop_settings(kind: type[Engine], arguments: dict[str, Any]) -> dict[str, Any]:
+def pop_settings(kind: type, arguments: dict[str, Any]) -> dict[str, Any]:
     """Takes that class's keyword arguments out of `arguments`, whose rest is for a backend."""
     names = [name for name, parameter in signature(kind).parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
     return {name: arguments.pop(name) for name in names if name in arguments}

@@ -10,23 +10,24 @@ import torch
 
 from lightning_rollout import TransformersEngine, VLLMEngine
 from lightning_rollout.engines.process.client import EngineProcess
+from lightning_rollout.engines.protocols import Backend
 from lightning_rollout.errors import EngineError
 from lightning_rollout.records import Sampling
 from tests import tiny
 from tests.runs import fit
 
-CALLS = {"generation": ("generate", 20), "sync": ("load_weights", 1), "sleep": ("sleep", 1)}
+CALLS = {"generation": (Backend.generate, 20), "sync": (Backend.load_weights, 1), "sleep": (Backend.sleep, 1)}
 
 
 def signal_at(monkeypatch, plan, victim=lambda descendants: descendants[0]):
     """`plan` has a signal for the nth call of a method. Returns the list to which each that is sent is added."""
     enqueue, counts, sent = EngineProcess._enqueue, {method: count() for method, _ in plan}, []
 
-    def signalling(process, method, args):
+    def signalling(process, method, *args):
         if method in counts and (number := plan.get((method, next(counts[method])))):
             victim(psutil.Process(process.pid).children(recursive=True)).send_signal(number)
             sent.append(number)
-        return enqueue(process, method, args)
+        return enqueue(process, method, *args)
 
     monkeypatch.setattr(EngineProcess, "_enqueue", signalling)
     return sent
@@ -57,7 +58,7 @@ def test_it_is_restarted_with_current_weights_and_the_run_is_unchanged(impatient
 
 
 def test_prompts_that_are_ahead_of_the_trainer_outlive_the_engine(impatient_engine, monkeypatch):
-    signal_at(monkeypatch, {("generate", 40): signal.SIGKILL})
+    signal_at(monkeypatch, {(Backend.generate, 40): signal.SIGKILL})
     with pytest.warns(UserWarning, match="started again"):
         run = fit(
             impatient_engine,
@@ -83,7 +84,7 @@ def test_vllm_is_restarted_when_only_its_core_fails(vllm_engine, number, monkeyp
         return next(one for one in descendants if "EngineCor" in one.name())
 
     unbroken = fit(vllm_engine, max_steps=3)
-    monkeypatch.setattr(vllm_engine.process, "patience", 10)
+    monkeypatch.setattr(vllm_engine.process.silence, "limit", 10)
     signal_at(monkeypatch, {CALLS["generation"]: number}, core)
     with pytest.warns(UserWarning, match="is gone" if number == signal.SIGKILL else "no sign of life"):
         assert_same_run(fit(vllm_engine, max_steps=3), unbroken)
@@ -91,7 +92,7 @@ def test_vllm_is_restarted_when_only_its_core_fails(vllm_engine, number, monkeyp
 
 def test_an_engine_that_keeps_dying_ends_the_run_with_the_cause_and_its_log(monkeypatch):
     sent, before = (
-        signal_at(monkeypatch, {("load_weights", n): signal.SIGKILL for n in range(9)}),
+        signal_at(monkeypatch, {(Backend.load_weights, n): signal.SIGKILL for n in range(9)}),
         psutil.Process().children(),
     )
     with pytest.warns(UserWarning), pytest.raises(EngineError, match=r"(?s)after 1 restarts.*engine-0.log.*status -9"):

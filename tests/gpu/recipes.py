@@ -28,7 +28,7 @@ from transformers import (
     AutoProcessor,
 )
 
-from lightning_rollout.engines import Engine
+from lightning_rollout.engines import ColocatedEngine
 from lightning_rollout.train import assemble
 from lightning_rollout.utils.memory import release_cached_memory
 from lightning_rollout.utils.ranks import Ranks
@@ -108,7 +108,7 @@ def check_recipe(device, name, one_of_eight=False):
     overrides.append(f"callbacks.model_checkpoint.every_n_train_steps={steps}")
     with tempfile.TemporaryDirectory() as folder, chdir(folder), ExitStack() as stand_ins:
         stand_ins.enter_context(without_checks_of_values())
-        stand_ins.enter_context(mock.patch.object(Engine, "generate", lengthened(Engine.generate)))
+        stand_ins.enter_context(mock.patch.object(ColocatedEngine, "generate", lengthened(ColocatedEngine.generate)))
         stand_ins.enter_context(first_of_eight_ranks() if one_of_eight else checkpoints_without_values())
         write_inputs(settings_of(*overrides))
         first = run(overrides, steps)

@@ -50,7 +50,7 @@ def check_accumulation(device):
     with tempfile.TemporaryDirectory() as folder, closing(TransformersEngine()) as engine:
         engine.start(tiny.make_model().to(device), 64)
         expected, staying = run()
-        with mock.patch("lightning_rollout.engines.placements.colocated.free_bytes", lambda _: 0):
+        with mock.patch("lightning_rollout.strategies.host.free_bytes", lambda _: 0):
             gradient, left = run()
     error = tiny.relative_error(gradient, expected)
     finding = f"{left} bytes of gradients stay, and their relative error is {error:.0e} (with room: {staying} stay)"

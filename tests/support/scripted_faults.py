@@ -57,7 +57,7 @@ def cramped():
     run = fit(VLLMEngine(kv_cache_memory_bytes=1 << 26), make_module(large), max_steps=1, accelerator=tiny.DEVICE)
     assert run.metrics[0]["sampling/sampling_logp_difference/mean"] < 0.05
     with pytest.raises(InputError, match="--shm-size"):
-        VLLMEngine(tensor_parallel_size=2).backend_options(tiny.CPU, 0, 0)
+        VLLMEngine(tensor_parallel_size=2).backend_options(tiny.CPU)
 
     class FillsTheDisk(L.Callback):
         def on_train_batch_start(self, trainer, module, *_):

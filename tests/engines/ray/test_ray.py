@@ -15,12 +15,15 @@ import ray
 import torch
 
 from lightning_rollout import RayEngine, RayReference, RayRewardModel, RewardModel, TransformersEngine, make_algorithm
-from lightning_rollout.engines.ray.engine import RayReplica
+from lightning_rollout.engines.ray.replica import RayReplica
+from lightning_rollout.engines.ray.transport import BroadcastTransport
 from lightning_rollout.engines.services import RunContext
 from lightning_rollout.errors import EngineError
+from lightning_rollout.weights.export import Load
 from tests import tiny
 from tests.runs import fit, make_module
 from tests.support import strategies
+from tests.support.backends import documented_backend
 from tests.support.ranks import ENVIRONMENT, SCRIPT, reports
 from tests.support.servers import free_port, two_ray_nodes
 
@@ -38,7 +41,7 @@ def on_ray(address, replicas=2, **options):
 
 
 def engine_process(replica):
-    return psutil.Process(ray.get(replica.hosts[0].pid.remote())).children()[0]
+    return psutil.Process(ray.get(replica.actors[0].pid.remote())).children()[0]
 
 
 def test_asynchronous_training_learns_within_its_bound_while_one_engine_always_serves(address, monkeypatch):
@@ -56,8 +59,8 @@ def test_asynchronous_training_learns_within_its_bound_while_one_engine_always_s
     def pool():
         return watch.rollout.generation.pool
 
-    original, loading, overlapping, watch = RayEngine.load, [], [], Watch()
-    monkeypatch.setattr(RayEngine, "load", load)
+    original, loading, overlapping, watch = BroadcastTransport.send, [], [], Watch()
+    monkeypatch.setattr(BroadcastTransport, "send", load)
     data, rollout = {"train": tiny.make_rows(200), "val": tiny.make_rows(4)}, {"max_staleness": 2, "num_generations": 8}
     run = fit(
         on_ray(address, min_serving=1),
@@ -107,16 +110,22 @@ def test_a_killed_and_a_hung_engine_lose_no_prompt_and_are_replaced_with_current
 
 
 def test_one_vllm_engine_spans_both_nodes_and_takes_only_the_adapter(address, monkeypatch):
-    def load(self, replicas, method, buckets):
-        loads.append(method)
-        return original(self, replicas, method, buckets)
+    def load(self, replicas, transfer):
+        loads.append(transfer.load)
+        return original(self, replicas, transfer)
 
-    original, loads = RayEngine.load, []
-    monkeypatch.setattr(RayEngine, "load", load)
+    original, loads = BroadcastTransport.send, []
+    monkeypatch.setattr(BroadcastTransport, "send", load)
     engine = RayEngine(1, address, 2, "vllm", tensor_parallel_size=2, kv_cache_memory_bytes=1 << 26, enable_lora=True)
     run = fit(engine, make_module(learning_rate=0.03, peft_config=strategies.lora()), max_steps=3)
-    assert loads == ["load_weights", *["load_adapter"] * 3] and max(metrics[GAP] for metrics in run.metrics) < 0.02
+    assert loads == [Load.WEIGHTS, *[Load.ADAPTER] * 3] and max(metrics[GAP] for metrics in run.metrics) < 0.02
     assert tiny.logprob_gap(tiny.make_model(), [episode.turns[0] for episode in run.episodes[-16:]]) > 0.1
+
+
+def test_a_backend_of_your_own_runs_on_ray(address):
+    engine = RayEngine(1, address, backend=documented_backend())
+    run = fit(engine, make_module(learning_rate=0.03), max_steps=3)
+    assert len(run.episodes) == 48 and max(metrics[GAP] for metrics in run.metrics) < 1e-4
 
 
 def test_frozen_models_on_ray_give_the_gradient_of_local_ones(address, transformers_engine, classifier_folder):

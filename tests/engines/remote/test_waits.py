@@ -11,12 +11,14 @@ import pytest
 import torch
 
 from lightning_rollout import RemoteReference, make_algorithm
-from lightning_rollout.engines.remote.nccl import NcclGroups
-from lightning_rollout.engines.remote.server import Server
+from lightning_rollout.engines.remote.nccl import NcclTransport
+from lightning_rollout.engines.remote.replica import RemoteReplica
 from lightning_rollout.engines.services import RunContext
+from lightning_rollout.engines.transfer import transfers
 from lightning_rollout.errors import EngineError
 from lightning_rollout.utils.background import BackgroundLoop
 from lightning_rollout.utils.http_client import HttpClient
+from lightning_rollout.weights.export import Export
 from tests import tiny
 from tests.runs import fit, make_module
 
@@ -52,9 +54,10 @@ def test_a_refused_update_ends_its_broadcast(monkeypatch):
     )
     with HTTPServer(("127.0.0.1", 0), RefusesUpdates) as http, closing(BackgroundLoop()) as loop:
         threading.Thread(target=http.serve_forever, daemon=True).start()
-        server = Server(HttpClient(f"http://127.0.0.1:{http.server_port}", None), "any", {"world_size": 1})
-        groups = NcclGroups(RunContext(tiny.CPU, [tiny.CPU], loop, None, None), seconds=600)
-        (load,) = groups.send((server,), SimpleNamespace(contents=[("weight", (1,), torch.float32)]))
-        assert "update_weights answered 400" in str(load.exception())
+        server = RemoteReplica(HttpClient(f"http://127.0.0.1:{http.server_port}", None), "any", 1, unties_head=False)
+        transport = NcclTransport(RunContext(tiny.CPU, [tiny.CPU], loop, None, None), seconds=600)
+        (transfer,) = transfers(Export(tiny.make_model(), tiny.CPU), torch.float32, 1024, served=False, send_base=True)
+        (failure,) = transport.send([server], transfer)
+        assert "update_weights answered 400" in str(failure)
         loop.run(server.client.close())
         http.shutdown()

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from lightning_rollout.engines.remote import server as remote_server
+from lightning_rollout.engines.remote import replica as remote_replica
 from lightning_rollout.engines.sizing import Workload, sized_arguments
 from lightning_rollout.engines.spec import sampling_arguments
 from lightning_rollout.engines.vllm import engine as vllm_engine
@@ -49,7 +49,7 @@ BY_NAME = {
     "config.model:ModelConfig": "logprobs_mode hf_overrides",
     "sampling_params:SamplingParams": " ".join(sampling_arguments(Request([], Sampling(1), 0))),
     "entrypoints.openai.completion.protocol:CompletionRequest": " ".join(
-        [*sampling_arguments(Request([], Sampling(1), 0)), *remote_server._NEUTRAL]
+        [*sampling_arguments(Request([], Sampling(1), 0)), *remote_replica._NEUTRAL]
     )
     + " model prompt logprobs return_token_ids echo skip_special_tokens",
     "entrypoints.openai.completion.protocol:CompletionResponseChoice": "token_ids logprobs finish_reason text",
@@ -113,7 +113,7 @@ def test_what_we_name_in_text(place):
 
 
 def test_engine_arguments():
-    backend = ast.parse(OURS[ROOT / "lightning_rollout/engines/vllm_backend.py"])
+    backend = ast.parse(OURS[ROOT / "lightning_rollout/engines/vllm/backend.py"])
     tables = [
         one
         for one in ast.walk(backend)
@@ -131,14 +131,14 @@ def test_environment_variables():
 
 
 def test_the_words_for_a_lost_worker():
-    (words,) = re.findall('LOST_WORKER = "(.+)"', OURS[ROOT / "lightning_rollout/engines/vllm_backend.py"])
+    (words,) = re.findall('LOST_WORKER = "(.+)"', OURS[ROOT / "lightning_rollout/engines/vllm/backend.py"])
     assert f'raise RuntimeError("{words}' in text("vllm.v1.executor.multiproc_executor")
 
 
 def test_routes():
     served = "\n".join(text(module) for module in sources() if module.startswith("vllm.entrypoints"))
     routes = set(re.findall(r'\.(?:get|post|api_route)\(\s*"(/[\w/]+)"', served))
-    remote = "\n".join(source for file, source in OURS.items() if file.name.startswith("remote_"))
+    remote = "\n".join(source for file, source in OURS.items() if file.parent.name == "remote")
     called = dict(re.findall(r'"(/[a-z_]+)(?:\?(\w+)=\w+)?"', remote))
     assert len(called) > 10 and {*called, "/v1/completions", "/v1/models"} <= routes
     assert all(re.search(rf"\b{query}: ", served) for query in filter(None, called.values()))
