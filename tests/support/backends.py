@@ -1,4 +1,4 @@
-"""The backend that the docs show, defined where no other process can import it."""
+"""The backend that the docs show, as a script defines it: where no other process can import it."""
 
 import re
 
@@ -11,6 +11,6 @@ def documented_program():
 
 
 def documented_backend():
-    names = {}
+    names = {"__name__": "__main__"}
     exec(documented_program().partition("\nmodel = ")[0], names)
     return names["MyBackend"]
