@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 
 class RolloutError(Exception):
-    """Its message says what to do, so the command shows it without a traceback."""
+    """The base of this package's errors. The message says what to do, so the command shows it without a traceback."""
 
 
 class InputError(RolloutError, ValueError):
@@ -14,12 +14,31 @@ class InputError(RolloutError, ValueError):
 
 
 class ContextFullError(InputError):
+    """A prompt fills the context, and leaves no room for a reply."""
+
     def __init__(self, size: str, limit: int) -> None:
         super().__init__(f"{size}, which leaves no room in the maximum context length of {limit} tokens.")
 
 
 class EpisodeOver(Exception):
-    """What `generate` raises when its episode has used up its turns or its context."""
+    """Raised by a workflow's `generate` when the episode has reached `max_turns` or `max_context_length`.
+
+    A workflow need not catch it. The episode then gets the lowest reward that its group returned, and at most 0.
+    Catch it to give a reward of your own.
+
+    Example::
+
+        async def retry_until_right(row, generate):
+            messages = list(generate.opening)
+            try:
+                while True:
+                    reply = await generate(messages)
+                    if row["answer"] in reply["content"]:
+                        return 1.0
+                    messages += [reply, {"role": "user", "content": "That is wrong. Try again."}]
+            except EpisodeOver:
+                return -1.0
+    """
 
 
 class EngineError(RolloutError, RuntimeError):
@@ -63,12 +82,13 @@ class DiskFullError(RolloutError, OSError):
 
 
 def with_notes(error: BaseException) -> str:
-    """The notes hold the end of an engine's log."""
+    """The error's message followed by its notes, which may hold the end of an engine's log."""
     return "\n".join([str(error), *getattr(error, "__notes__", ())])
 
 
 @contextmanager
 def naming_row(source: str, index: int) -> Iterator[None]:
+    """Puts the data set and the row before the message of an `InputError` in the block. `index` counts from 0."""
     try:
         yield
     except InputError as error:
@@ -86,6 +106,7 @@ def require_count(name: str, value: object, minimum: int = 1) -> None:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, which names the closest of `known`. It is empty if none is close."""
     by_folded = {option.strip().casefold(): option for option in known}
     close = get_close_matches(name.casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[close[0]]!r}?" if close else ""

@@ -27,7 +27,10 @@ OmegaConf.register_new_resolver("run_name", run_name, replace=True)
 
 
 def build(node: dict[str, Any], **objects: Any) -> Any:
-    """`objects` go to the target untouched: Hydra would turn a dataclass among them into a config."""
+    """Instantiates a config node, with `objects` as further arguments.
+
+    Those go to the target untouched, since Hydra would turn a dataclass among them into a config.
+    """
     try:
         factory = instantiate(node, _partial_=True, _convert_="all")
     except InstantiationException as error:
@@ -39,7 +42,7 @@ def build(node: dict[str, Any], **objects: Any) -> Any:
 
 
 def assemble(settings: dict[str, Any], output_dir: Path) -> tuple[Any, Any, Any, Any]:
-    """The Trainer, the module, the DataModule and the callback."""
+    """Builds the Trainer, the module, the DataModule and the callback from a resolved config."""
     from lightning.pytorch import seed_everything
 
     from lightning_rollout.cli.run import MetricsFile, ValidateAtEnd, fastest_precision
@@ -52,9 +55,8 @@ def assemble(settings: dict[str, Any], output_dir: Path) -> tuple[Any, Any, Any,
     seed_everything(settings["seed"], verbose=False)
     rollout = build(settings["rollout"], engine=build(settings["engine"]))
     data = build(settings["data"])
-    callbacks, loggers = (
-        [build(node) for node in settings[group].values() if node] for group in ("callbacks", "logger")
-    )
+    callbacks = [build(node) for node in settings["callbacks"].values() if node]
+    loggers = [build(node) for node in settings["logger"].values() if node]
     trainer = build(
         settings["trainer"],
         callbacks=[rollout, ValidateAtEnd(), *callbacks],
@@ -62,17 +64,19 @@ def assemble(settings: dict[str, Any], output_dir: Path) -> tuple[Any, Any, Any,
         default_root_dir=output_dir,
     )
     name = settings["model"].pop("name")
-    return trainer, build(settings["model"], model=name, algorithm=build(settings["algorithm"])), data, rollout
+    model = build(settings["model"], model=name, algorithm=build(settings["algorithm"]))
+    return trainer, model, data, rollout
 
 
 def train(settings: dict[str, Any], output_dir: Path, on_claim: Callable[[], None] = lambda: None) -> None:
+    """Trains as a resolved config says, and saves the model. The first rank calls `on_claim` once it has the folder."""
     from lightning_rollout.cli.folder import checkpoint_to_resume, claimed
     from lightning_rollout.cli.run import summary
 
     trainer, model, data, rollout = assemble(settings, output_dir)
     checkpoints = getattr(trainer.checkpoint_callback, "dirpath", None)
     with claimed(output_dir) if trainer.is_global_zero else nullcontext():
-        # Each rank looks for itself. None writes a result before all have met.
+        # Each rank checks the folder itself. That is safe, since none writes a result before all have met in `fit`.
         ckpt_path = checkpoint_to_resume(settings["ckpt_path"], output_dir, checkpoints)
         if trainer.is_global_zero:
             on_claim()
@@ -86,7 +90,7 @@ def train(settings: dict[str, Any], output_dir: Path, on_claim: Callable[[], Non
 
 
 def _save_config(config: DictConfig, job: Any, folder: Path) -> None:
-    """As Hydra would, but only once the folder is this run's."""
+    """Writes the files that Hydra would, without secrets. It is called only once the folder is this run's."""
     set_aside(folder)
     folder.mkdir()
     parts = {
@@ -109,11 +113,12 @@ def _resolve(config: DictConfig) -> Any:
 def _check(settings: dict[str, Any], output_dir: Path) -> None:
     from lightning_rollout.cli.check import check
 
-    check(*assemble(settings, output_dir))
+    trainer, model, data, rollout = assemble(settings, output_dir)
+    check(trainer, model, data, rollout)
 
 
 def _run_apart(job: Any) -> None:
-    """A sweep's job gets a process to itself, since Lightning starts further ranks by repeating the command line."""
+    """Runs a sweep's job in its own process, since Lightning starts further ranks by repeating the command line."""
     folders = [f"--config-dir={one.path}" for one in job.runtime.config_sources if one.provider == "command-line"]
     own = [one for one in job.overrides.task if not one.startswith("paths.output_dir=")]
     print(f"\nJob {job.job.num}: {' '.join(own)}", flush=True)
@@ -134,7 +139,8 @@ def _dispatch(name: str, config: DictConfig) -> None:
         from lightning_rollout.cli.run import calm_console
 
         calm_console()
-        with naming_full_disk(output_dir := Path(job.runtime.output_dir)):
+        output_dir = Path(job.runtime.output_dir)
+        with naming_full_disk(output_dir):
             if name == "check":
                 _check(settings, output_dir)
             else:
@@ -146,8 +152,9 @@ def _dispatch(name: str, config: DictConfig) -> None:
 
 
 def main() -> None:
+    """Runs `lightning-rollout [check] [overrides]`."""
     name = sys.argv.pop(1) if sys.argv[1:2] == ["check"] else "train"
-    # Hydra, loggers and the list of processes all show the arguments.
+    # Secrets leave the arguments, which Hydra, loggers and the list of processes all show.
     sys.argv[1:] = [move_secrets(argument, os.environ) for argument in with_demo(sys.argv[1:])]
 
     @hydra.main(config_path=str(Path(__file__).with_name("conf")), config_name=name, version_base="1.3")

@@ -13,10 +13,20 @@ from lightning_rollout.utils.disk import set_aside, writing_whole
 
 
 class SaveEpisodes(Callback):
-    """Writes a file for each batch and rank, as `<stage>/<step>-<batch>-<rank>.parquet` in `dirpath`.
+    """A callback that writes every sampled episode, with its rewards, to Parquet files.
 
-    A resumed run replaces the files of the steps that it repeats. A new run, or an evaluation that would replace
-    files, first renames the earlier folders to `<stage>-<n>`.
+    There is a file for each batch and rank, as `<stage>/<step>-<batch>-<rank>.parquet`. A resumed run replaces the
+    files of the steps that it repeats. A new run, or an evaluation that would replace files, first renames the
+    earlier folders to `<stage>-<n>`.
+
+    Args:
+        dirpath: The folder that holds the stages' folders.
+
+    Example::
+
+        trainer = L.Trainer(callbacks=[RolloutCallback("math"), SaveEpisodes("episodes")])
+        trainer.test(model, datamodule=data)
+        episodes = pyarrow.parquet.read_table("episodes/test")
     """
 
     def __init__(self, dirpath: str | os.PathLike[str]) -> None:

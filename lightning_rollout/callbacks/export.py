@@ -12,17 +12,24 @@ from lightning_rollout.strategies.kinds import world
 
 
 class ExportModel(Callback):
-    """Calls the module's `save_pretrained`.
+    """A callback that saves the model in Hugging Face's format, through the module's `save_pretrained`.
 
     Args:
         dirpath: The model goes here when training ends. A new run refuses a folder that holds an export.
         every_n_train_steps: Also writes `step-<n>` folders inside it. 0 is never.
-        options: For `save_pretrained`, such as `merge=False`.
+        options: Passed to `save_pretrained`, such as `merge=False`.
+
+    Example::
+
+        export = ExportModel("trained", every_n_train_steps=100)
+        L.Trainer(callbacks=[RolloutCallback("math"), export], max_steps=500).fit(model, datamodule=data)
     """
 
     def __init__(self, dirpath: str | os.PathLike[str], every_n_train_steps: int = 0, **options: Any) -> None:
         require_count("every_n_train_steps", every_n_train_steps, minimum=0)
-        self.dirpath, self.every_n_train_steps, self.options = Path(dirpath), every_n_train_steps, options
+        self.dirpath = Path(dirpath)
+        self.every_n_train_steps = every_n_train_steps
+        self.options = options
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -44,8 +51,10 @@ class ExportModel(Callback):
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        step, interval = trainer.global_step, self.every_n_train_steps
-        if interval and step != self._step_before and step % interval == 0:
+        step = trainer.global_step
+        interval = self.every_n_train_steps
+        has_stepped = step != self._step_before  # not while gradients accumulate
+        if interval and has_stepped and step % interval == 0:
             pl_module.save_pretrained(self.dirpath / f"step-{step}", **self.options)
 
     @override

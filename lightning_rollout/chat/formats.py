@@ -18,6 +18,8 @@ _GEMMA_QUOTE = '<|"|>'
 
 @dataclass(frozen=True)
 class ThinkingFormat:
+    """How a model marks its thinking."""
+
     opener: str
     closer: str
     sign: str = ""  # by which a chat template shows that it has this form
@@ -25,7 +27,8 @@ class ThinkingFormat:
 
     @property
     def field(self) -> dict[str, Any]:
-        opener, closer = re.escape(self.opener), re.escape(self.closer)
+        opener = re.escape(self.opener)
+        closer = re.escape(self.closer)
         if not self.markup:  # it may be ordinary text, which an answer can mention
             opener = rf"\A\s*{opener}|(?<=\n){opener}(?=(?:(?!{opener}).)*?{closer})"
         return {"open_pattern": opener, "close_pattern": closer}
@@ -63,7 +66,7 @@ THINKING_FORMATS = (
 
 
 def read_calls(value: Any) -> list[Call]:
-    """From a region's value, which is one call or a list of them."""
+    """The calls in a parsed `tool_calls` region, which holds one or a list. Raises ValueError for a malformed one."""
     calls = []
     for one in value if isinstance(value, list) else [value]:
         function = one.get("function", one) if isinstance(one, dict) else None
@@ -81,6 +84,8 @@ def read_calls(value: Any) -> list[Call]:
 
 @dataclass(frozen=True)
 class CallFormat:
+    """How a model writes tool calls. `field` is the `tool_calls` field of a response template."""
+
     field: dict[str, Any]
     markup: str = ""  # a pattern for what frames the calls
     read: Callable[[Any], list[Call]] = read_calls
@@ -91,14 +96,14 @@ class CallFormat:
 
 
 def _json(opener: str, closer: str | None = None, **captured: str) -> dict[str, Any]:
-    """The JSON is a whole call, or with a captured name its arguments."""
+    """A field for calls in JSON. The JSON is the whole call, or only its arguments if `opener` captures the name."""
     function = captured | {"arguments": "{content}"} if captured else "{content}"
     field = {"open_pattern": opener, "content": "json", "transform": {"function": function}}
     return field | {"close_pattern": _outside(_JSON_STRING, closer)} if closer else field
 
 
 def _tags(opener: str, closer: str, key: str, value: str) -> dict[str, Any]:
-    """`key` is a pattern for an argument up to its value, and `value` for the rest."""
+    """A field for calls with a tag for each argument. `key` matches an argument up to its value, `value` the rest."""
     # If one value is never closed, no later one is, and a search from each would take quadratic time.
     argument = rf"{key}(?:{value}|.*(*SKIP)(*FAIL))"
     return {
@@ -111,19 +116,21 @@ def _tags(opener: str, closer: str, key: str, value: str) -> dict[str, Any]:
 
 
 def _outside(string: str, pattern: str) -> str:
-    """`pattern`, but not within a `string`."""
+    """A pattern that matches `pattern`, except within a match of `string`."""
     return rf"(?:{string})(*SKIP)(*FAIL)|{pattern}"
 
 
 def _tool_call_tag(expected: str) -> str:
-    """A call begins as expected, or is closed. Any other such tag is only a mention."""
+    """A pattern for a `<tool_call>` that `expected` follows, or that is closed. Any other is only a mention."""
     return rf"<tool_call>(?=\s*{expected}|(?:(?!<tool_call>).)*?</tool_call>)"
 
 
 def _read_python(text: str) -> list[Call]:
-    """`f(a=1), g(b="x")`, with values as Python or JSON writes them. Not by `ast`, since `web-search` is a name."""
-    text, calls = text.removeprefix("[").removesuffix("]"), list[Call]()
-    depth = start = 0
+    """Reads `f(a=1), g(b="x")`, with values in Python or JSON. `ast` would refuse a name such as `web-search`."""
+    text = text.removeprefix("[").removesuffix("]")
+    calls: list[Call] = []
+    depth = 0  # of brackets
+    start = 0  # of the name or the argument that is being read
     for piece in re.finditer(rf"{_PYTHON_STRING}|[()\[\]{{}},]", text, re.DOTALL):
         sign = piece[0]
         if depth == 0 and sign == "(":
@@ -134,15 +141,20 @@ def _read_python(text: str) -> list[Call]:
             if key.strip():
                 calls[-1]["arguments"][key.strip()] = _read_python_value(value)
             start = piece.end()
-        depth += (sign in ("(", "[", "{")) - (sign in (")", "]", "}"))
+        if sign in ("(", "[", "{"):
+            depth += 1
+        elif sign in (")", "]", "}"):
+            depth -= 1
     if depth or text[start:].strip() or not calls or not all(re.fullmatch(_NAME, call["name"]) for call in calls):
         raise ValueError("A call must be written as name(argument=value, ...).")
     return calls
 
 
 def _read_python_value(text: str) -> Any:
-    text = text.strip().replace("\n", "\\n") if text.strip()[:1] in ("'", '"') else text
-    if (value := read_literal(text)) is text:
+    if text.strip().startswith(("'", '"')):
+        text = text.strip().replace("\n", "\\n")
+    value = read_literal(text)
+    if value is text:
         raise ValueError(f"{text!r:.80} is not a number, a quoted string, a list or an object.")
     return value
 
@@ -175,7 +187,7 @@ def _write_json(calls: list[Call]) -> str:
 
 
 def content_with_calls(message: Message) -> str:
-    """For a reader of plain text."""
+    """A message's content followed by its tool calls, for a reader that takes only text."""
     return text_of(message["content"]) + _write_json([call["function"] for call in message.get("tool_calls", ())])
 
 

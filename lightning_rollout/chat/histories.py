@@ -16,12 +16,16 @@ _REMEMBERED_TOKENS = 1 << 24
 
 
 class History(NamedTuple):
+    """The ids behind one reply."""
+
     token_ids: Sequence[int]  # of a prompt and its reply, without the stop token
     stop_id: int | None
     thinking: str | None
 
 
 class Histories:
+    """A cache of the latest replies' ids, by the rendered prompt and the message. The oldest leave first."""
+
     def __init__(self) -> None:
         self._recent: OrderedDict[bytes, History] = OrderedDict()
         self._tokens = 0
@@ -36,15 +40,20 @@ class Histories:
             self._recent[key] = history
             self._tokens += len(history.token_ids)
         while self._tokens > _REMEMBERED_TOKENS:
-            self._tokens -= len(self._recent.popitem(last=False)[1].token_ids)
+            _, oldest = self._recent.popitem(last=False)
+            self._tokens -= len(oldest.token_ids)
 
     def find(self, prompt: str, reply: Message) -> History | None:
-        return next(filter(None, map(self._recent.get, _keys(prompt, reply))), None)
+        for key in _keys(prompt, reply):
+            if key in self._recent:
+                return self._recent[key]
+        return None
 
 
 def _keys(prompt: str, reply: Message) -> list[bytes]:
-    """Exactly, and then as a client may send it back: trimmed, and with call ids of its own."""
-    calls, content = reply.get("tool_calls", ()), text_of(reply["content"])
+    """Two keys: for the exact reply, and for the reply as a client may return it, trimmed and with other call ids."""
+    calls = reply.get("tool_calls", ())
+    content = text_of(reply["content"])
     trimmed = [thinking_of(reply).strip(), content.strip(), [call["function"] for call in calls]]
     exact = [*trimmed, content, [call.get("id") for call in calls]]
     start = blake2b(prompt.encode())

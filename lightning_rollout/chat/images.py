@@ -34,7 +34,7 @@ def from_data_url(url: str) -> bytes:
 
 
 def as_file(image: Any) -> File:
-    """From a PIL image, a file's bytes or path, a data URL, or the dict that `datasets` and verl store."""
+    """An image as bytes or a path, from a PIL image, bytes, a path, a data URL, or a dict of `datasets` or verl."""
     if isinstance(image, Mapping):
         image = next(filter(None, map(image.get, ("bytes", "image", "image_url", "url", "path"))), None)
         return as_file(image)
@@ -43,7 +43,8 @@ def as_file(image: Any) -> File:
     if isinstance(image, str | os.PathLike):
         return str(Path(image).expanduser().absolute())
     if hasattr(image, "getexif"):
-        image.convert("RGBA").save(encoded := io.BytesIO(), "PNG", compress_level=1, exif=image.getexif())
+        encoded = io.BytesIO()
+        image.convert("RGBA").save(encoded, "PNG", compress_level=1, exif=image.getexif())
         return encoded.getvalue()
     if not isinstance(image, bytes):
         raise InputError(f"An image must be a PIL image, a file's bytes or a path, not {image!r:.80}.")
@@ -51,17 +52,22 @@ def as_file(image: Any) -> File:
 
 
 def images_of(row: Mapping[str, Any]) -> list[Any]:
-    found: Any = next((row[column] for column in ("images", "image") if row.get(column) not in (None, "")), [])
-    return found if isinstance(found, list) else [found]
+    """What the row has in its column `images`, or else in `image`."""
+    for column in ("images", "image"):
+        found: Any = row.get(column)
+        if found not in (None, ""):
+            return found if isinstance(found, list) else [found]
+    return []
 
 
 def with_images(messages: Messages, images: Sequence[Any]) -> Messages:
-    """Puts them where the chat has an empty image part or "<image>", or else before the first user's text."""
+    """Puts images where the chat has an empty image part or "<image>", or else before the first user's text."""
     filled = [message | {"content": _parts(message.get("content") or "")} for message in messages]
     places = [part for message in filled for part in message["content"] if part == {"type": "image"}]
     if not places:
         places = [{"type": "image"} for _ in images]
-        next((message for message in filled if message["role"] == "user"), filled[0])["content"][:0] = places
+        first_user = next((message for message in filled if message["role"] == "user"), filled[0])
+        first_user["content"] = places + first_user["content"]
     if len(places) != len(images):
         raise InputError(f"The prompt has places for {len(places)} images, and the row has {len(images)}.")
     for place, image in zip(places, images, strict=True):
@@ -70,8 +76,9 @@ def with_images(messages: Messages, images: Sequence[Any]) -> Messages:
 
 
 def without_images(messages: Messages, as_parts: bool) -> tuple[Messages, list[File]]:
-    """For a template, which takes each content either as text or as parts."""
-    bare, files = [], []
+    """Takes the images out of a chat, and returns both. Each content becomes a list of parts, or else text."""
+    bare = []
+    files = []
     for message in messages:
         parts = parts_of(message.get("content") or "")
         for place, part in enumerate(parts):
@@ -88,7 +95,7 @@ def without_images(messages: Messages, as_parts: bool) -> tuple[Messages, list[F
 
 
 def load(file: File) -> Any:
-    """Upright, and on white where it is transparent."""
+    """Opens an image as RGB: upright, and on white where it is transparent."""
     from PIL import Image, ImageOps
 
     with _open(file) as image:
@@ -97,19 +104,24 @@ def load(file: File) -> Any:
 
 
 class Vision:
+    """A model's image processor: gives the tokens that stand for each image, and the pixels for the model."""
+
     def __init__(self, processor: Any, config: Any) -> None:
-        self.processor, self.token = processor, str(processor.image_token)
+        self.processor = processor
+        self.token = str(processor.image_token)
         self.placeholder_id: int = processor.tokenizer.convert_tokens_to_ids(self.token)
         self.token_id: int = getattr(config, "image_token_id", self.placeholder_id)  # where its features go
         self._tokens_for = lru_cache(4096)(self._measure)
 
     def expand(self, compact_ids: Sequence[int], files: Sequence[File]) -> tuple[Sequence[int], Images | None]:
+        """Replaces each placeholder with as many tokens as its image takes."""
         places = [place for place, token in enumerate(compact_ids) if token == self.placeholder_id]
         if len(places) != len(files):
             raise InputError(f"The prompt has {len(files)} images, and {self.token} stands in it {len(places)} times.")
         if not files:
             return compact_ids, None
-        expanded, start = array("i"), 0
+        expanded = array("i")
+        start = 0
         for place, file in zip(places, files, strict=True):
             expanded.extend(compact_ids[start:place])
             expanded.extend(self._tokens_for(_size(file)))
@@ -146,14 +158,16 @@ def _parts(content: Any) -> list[dict[str, Any]]:
         return [{key: value for key, value in part.items() if value is not None} for part in content]
     parts: list[dict[str, Any]] = []
     for text in content.split("<image>"):
-        parts += [{"type": "text", "text": text}] * bool(text) + [{"type": "image"}]
+        if text:
+            parts.append({"type": "text", "text": text})
+        parts.append({"type": "image"})
     return parts[:-1]
 
 
 def _size(file: File) -> tuple[int, int]:
     with _open(file) as image:
         size = image.size[::-1] if image.getexif().get(0x0112) in _TURNED_SIDEWAYS else image.size
-        # Decoded, and small where the format allows, since damage that only the engine found would end the run.
+        # Decode it now, at a small size if the format allows. Damage that only the engine found would end the run.
         image.draft(None, (1, 1))
         image.load()
         return size

@@ -20,14 +20,15 @@ _MAY_BE_NULL = ("default", "const")  # in a JSON schema
 
 
 def read_prompt(value: Any, column: str) -> str | Messages:
-    """Text, or a chat. A table's cell may hold a chat as JSON, or as Python prints it."""
+    """Reads a row's prompt as text or as a chat. A table's cell may hold a chat as JSON, or as Python prints it."""
     if value is None or (isinstance(value, str) and not value.strip()):
         raise _not_messages(value, repr(column))
     if not isinstance(value, str):
         return read_messages(value)
     if not _CHAT_AS_TEXT.match(value):
         return str(plain_data(value))
-    if isinstance(chat := read_literal(value), str):
+    chat = read_literal(value)
+    if isinstance(chat, str):
         raise InputError(f"{column!r} begins like a list of messages, and is neither JSON nor Python: {value!r:.80}.")
     return read_messages(chat)
 
@@ -40,7 +41,7 @@ def read_messages(value: Any) -> Messages:
         chat = [dict(zip(chat, values, strict=False)) for values in zip(*chat.values(), strict=False)]
     if not (isinstance(chat, list) and chat and all(isinstance(message, dict) for message in chat)):
         raise _not_messages(value)
-    # Arrow gives each object the keys of all its siblings, at every depth. Only that makes a user's `tool_calls` null.
+    # Arrow fills each object with nulls for its siblings' keys, at every depth. A user's null `tool_calls` shows that.
     if any(_role(message) == "user" and message.get("tool_calls", ()) is None for message in chat):
         chat = _without_nulls(chat)
     return [_read_message(message) for message in chat]
@@ -100,7 +101,7 @@ def is_chat(prompt: Any) -> bool:
 
 
 def text_of(content: Any) -> str:
-    """Without its images."""
+    """The text of a message's content, without its images."""
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
@@ -113,7 +114,7 @@ def thinking_of(message: Message) -> str:
 
 
 def concatenated(*contents: Any) -> Any:
-    """Text if all are text, and otherwise parts."""
+    """Joins the contents of messages: into text if all are text, and otherwise into a list of parts."""
     if all(isinstance(content, str) for content in contents):
         return "".join(contents)
     return [part for content in contents if content for part in parts_of(content)]
@@ -130,7 +131,7 @@ def continued(prefill: Message, reply: Message) -> Message:
 
 
 def with_observation(messages: Messages, observation: Any) -> Messages:
-    """What an environment's `reset` returned goes at the end of the prompt."""
+    """The messages with what an environment's `reset` returned added at their end."""
     if observation is None:
         return messages
     if not messages or messages[-1]["role"] == "system":
@@ -153,7 +154,8 @@ def _read_message(stored: Message) -> Message:
         message.setdefault("content", "")
     content = message.get("content")
     if message["role"] == "tool" and isinstance(content, dict | int | float):
-        content = message["content"] = json.dumps(content, ensure_ascii=False, default=str)
+        content = json.dumps(content, ensure_ascii=False, default=str)
+        message["content"] = content
     if not (isinstance(message["role"], str) and isinstance(content, str | list)):
         raise _not_messages([stored])
     if isinstance(content, list):
@@ -168,7 +170,7 @@ def _role(message: Message) -> Any:
 
 
 def _read_call(call: Any) -> dict[str, Any]:
-    function = call.get("function") or call if isinstance(call, dict) else None
+    function = (call.get("function") or call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise InputError(f"A tool call needs a 'name', and this is {call!r:.80}.")
     arguments = _read_object(function.get("arguments") or {}, "A tool call's `arguments`")

@@ -16,6 +16,8 @@ _MARKUP = "markup"
 
 
 class Parts(NamedTuple):
+    """A reply, taken apart."""
+
     content: str
     thinking: str | None = None  # None if the reply has no place for it, not even an empty one
     calls: Sequence[Call] = ()
@@ -23,17 +25,25 @@ class Parts(NamedTuple):
 
 
 class ReplyParser:
-    """`template` is a response template, and `calls` the format that its `tool_calls` field came from."""
+    """Parses replies by one response template.
+
+    Args:
+        template: A response template of Transformers.
+        calls: The format that its `tool_calls` field came from, unless the template is the tokenizer's own.
+    """
 
     def __init__(self, template: dict[str, Any], calls: CallFormat | None = None) -> None:
-        self._template, self._calls = load_response_template(template), calls
-        self._markup = re.sub(r"\\(.)", r"\1", "\n".join(_strings([template["fields"], calls and calls.tokens])))
-        # A template of ours opens nothing in most replies, and a search is several times quicker than a parse.
+        self._template = load_response_template(template)
+        self._calls = calls
+        patterns = _strings([template["fields"], calls.tokens if calls else ()])
+        self._markup = re.sub(r"\\(.)", r"\1", "\n".join(patterns))  # unescaped, so that tokens can be found in it
+        # Most replies hold no markup, and a search for the openers is several times quicker than a parse.
         self._openers = [field.open_re for field in self._template.fields.values() if field.open_re]
         self._is_ours = template.get("start_anchor") == "\0"
 
     @classmethod
     def of(cls, thinking: ThinkingFormat, calls: CallFormat | None = None) -> "ReplyParser":
+        """A parser for these formats."""
         fields = {"content": {"content_args": {"strip": False}}, THINKING: thinking.field}
         if markup := "|".join(filter(None, (thinking.markup, calls.markup if calls else ""))):
             fields[_MARKUP] = {"open_pattern": markup, "close_pattern": ""}
@@ -49,7 +59,7 @@ class ReplyParser:
         return bool(self._template.start_anchor_re.search(prompt))
 
     def parse(self, text: str, prefix: str = "", tools: Sequence[Schema] = ()) -> Parts:
-        """`prefix` is the end of the prompt. Raises ValueError for a call that is malformed."""
+        """Takes `text` apart. `prefix` is the end of the prompt. Raises ValueError for a call that is malformed."""
         if self._is_ours and not any(opener.search(prefix + text) for opener in self._openers):
             return Parts(text)
         try:
@@ -88,21 +98,27 @@ class ContentStream:
     """Passes on a reply's content while it is sampled, as far as it is sure to begin the parsed content."""
 
     def __init__(self, parser: ResponseParser, strips: bool, on_text: Callable[[str], object]) -> None:
-        self._parser, self._strips, self._on_text = parser, strips, on_text
+        self._parser = parser
+        self._strips = strips
+        self._on_text = on_text
         self._holds_all = False
-        self._after_markup, self._held, self._shown = bool(parser.initial_events), "", 0
+        self._after_markup = bool(parser.initial_events)
+        self._held = ""
+        self._shown = 0
 
     def add(self, text: str) -> None:
         try:
             events = [] if self._holds_all else self._parser.feed(text)
         except ValueError:  # in another field of a tokenizer's own template
-            events, self._holds_all = [], True
+            events = []
+            self._holds_all = True
         for event in events:
             if event["field"] != "content":
                 self._after_markup = True
-                self._holds_all |= self._shown > 0
-            elif event["type"] == "region_close":
-                self._holds_all |= self._shown > 0
+            if event["field"] != "content" or event["type"] == "region_close":
+                # How later content joins what was shown is known only once the whole reply is parsed.
+                if self._shown:
+                    self._holds_all = True
             elif event["type"] == "region_chunk" and not self._holds_all:
                 self._held += event["text"]
                 if not self._shown and (self._after_markup or self._strips):
@@ -112,6 +128,7 @@ class ContentStream:
                 self._show(sure)
 
     def finish(self, content: str) -> None:
+        """Passes on the rest of the parsed content."""
         self._show(content[self._shown :])
 
     def _show(self, text: str) -> None:
@@ -121,7 +138,7 @@ class ContentStream:
 
 
 def _content(regions: list[tuple[str, Any]]) -> str:
-    """White space beside markup is part of the markup."""
+    """Joins the regions of content, without the white space that stands beside markup."""
     pieces = []
     for place, (field, value) in enumerate(regions):
         if field == "content":
@@ -131,12 +148,16 @@ def _content(regions: list[tuple[str, Any]]) -> str:
 
 
 def _cast(call: Call, tools: Sequence[Schema]) -> None:
-    """Transformers has cast what is JSON of a declared type. Some templates write Python, and some tools no type."""
-    function: dict[str, Any] = next(
-        (tool["function"] for tool in tools if tool["function"]["name"] == call["name"]), {}
-    )
+    """Reads each argument that is still text as a literal, unless the tool's schema allows text there.
+
+    Transformers casts only JSON of a declared type, but some templates write Python, and some tools declare no type.
+    """
+    functions = (tool["function"] for tool in tools if tool["function"]["name"] == call["name"])
+    function: dict[str, Any] = next(functions, {})
     properties = (function.get("parameters") or {}).get("properties")
-    for key, schema in properties.items() if isinstance(properties, dict) else ():
+    if not isinstance(properties, dict):
+        return
+    for key, schema in properties.items():
         value = call["arguments"].get(key)
         if isinstance(value, str) and not _may_be_text(schema):
             call["arguments"][key] = read_literal(value)

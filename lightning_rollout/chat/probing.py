@@ -20,7 +20,10 @@ from lightning_rollout.chat.messages import THINKING, THINKING_KEYS
 from lightning_rollout.chat.parsing import ReplyParser
 from lightning_rollout.records import Message, Messages
 
-_QUESTION, _THOUGHT, _ANSWER, _RESULT = "ProbeQuestion", "ProbeThought", "ProbeAnswer", "ProbeResult"
+_QUESTION = "ProbeQuestion"
+_THOUGHT = "ProbeThought"
+_ANSWER = "ProbeAnswer"
+_RESULT = "ProbeResult"
 _USER: Message = {"role": "user", "content": _QUESTION}
 _REPLY: Message = {"role": "assistant", "content": _ANSWER}
 _PARAMETERS = {"type": "object", "properties": {"argument": {"type": "string", "description": "Any."}}}
@@ -31,6 +34,8 @@ _TAG = r"(<[^<>\s]+>|\[[A-Z_/]+\])"
 
 @dataclass
 class Traits:
+    """What a chat template takes and writes."""
+
     takes_parts: bool = False  # a content must be a list of parts
     thinking: ThinkingFormat = THINK_TAGS
     thinking_key: str | None = None  # None: it reads thinking only as part of the content
@@ -49,10 +54,19 @@ class Traits:
 
 
 class Prober:
-    """`render(messages, takes_parts, **options)` applies the template, whose text is `source`."""
+    """Finds a template's `traits`, by rendering made-up chats and looking for their words in the result.
+
+    Args:
+        render: Applies the template, as `render(messages, takes_parts, **options)`.
+        source: The template's text.
+        added_tokens: The tokenizer's added tokens.
+        as_parts: Whether contents are known to be lists of parts.
+    """
 
     def __init__(self, render: Callable[..., str], source: str, added_tokens: Collection[str], as_parts: bool) -> None:
-        self._apply, self._source, self._added_tokens = render, source, added_tokens
+        self._apply = render
+        self._source = source
+        self._added_tokens = added_tokens
         self._added = any_of(token for token in added_tokens if token.strip())
         self.traits = Traits(takes_parts=as_parts)
         if _QUESTION not in self._render([_USER]):
@@ -62,11 +76,12 @@ class Prober:
         self._find_tool_use()
 
     def shows(self, role: str) -> bool:
+        """Whether the template writes out a message of that role."""
         message = {"role": role, "content": _RESULT}
         return _RESULT in self._render([message, _USER] if role == "system" else [_USER, _REPLY, message])
 
     def _render(self, messages: Messages, **options: Any) -> str:
-        """Empty if the template refuses."""
+        """Applies the template. The result is empty if it refuses the chat."""
         options.setdefault("add_generation_prompt", messages[-1]["role"] != "assistant")
         try:
             return self._apply(messages, self.traits.takes_parts, **options)
@@ -74,9 +89,10 @@ class Prober:
             return ""
 
     def _render_calls(self, *names: str, options: dict[str, Any] | None = None, **fields: str) -> str:
-        """From the question on."""
+        """Renders a reply that calls these tools, with their results. Returns what follows the question."""
         arguments = as_json(_CALL["arguments"]) if self.traits.arguments_as_text else _CALL["arguments"]
-        calls, results = [], []
+        calls = []
+        results = []
         for number, name in enumerate(names):
             identity = f"probe{number:04}"
             calls.append({"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}})
@@ -85,7 +101,9 @@ class Prober:
         return self._render([_USER, reply, *results], tools=_TOOLS, **options or {}).rpartition(_QUESTION)[2]
 
     def _find_thinking(self) -> None:
-        traits, switched_on, shown = self.traits, {"enable_thinking": True}, ""
+        traits = self.traits
+        switched_on = {"enable_thinking": True}
+        shown = ""
         for key in THINKING_KEYS:
             thought = {THINKING: "", key: _THOUGHT}  # or later versions of Transformers would copy it there
             shown = self._render([_USER, _REPLY | thought], **switched_on)
@@ -97,7 +115,8 @@ class Prober:
         traits.thinking = known or (ThinkingFormat(tags[1], tags[2]) if tags else THINK_TAGS)
 
     def _find_turn_ends(self) -> None:
-        traits, parser = self.traits, ReplyParser.of(self.traits.thinking)
+        traits = self.traits
+        parser = ReplyParser.of(self.traits.thinking)
         header = self._render([_USER]).partition(_QUESTION)[2]
         traits.reply_header = header.partition(traits.thinking.opener)[0].partition(traits.thinking.closer)[0]
         ends = []
@@ -111,16 +130,19 @@ class Prober:
         traits.turn_ends = tuple(dict.fromkeys(ends))
 
     def _find_tool_use(self) -> None:
-        traits, listing = self.traits, self._render([_USER], tools=_TOOLS)
+        traits = self.traits
+        listing = self._render([_USER], tools=_TOOLS)
         traits.lists_tools = "listed_probe" in listing
-        for traits.arguments_as_text in (False, True):
+        for as_text in (False, True):
+            traits.arguments_as_text = as_text
             turn = self._render_calls("its_name").partition(_RESULT)[0]
             if any(self._reads(turn, form) for form in CALL_FORMATS):
                 break
         else:
             traits.arguments_as_text = False
             if traits.lists_tools and "its_name" in self._render_calls("its_name").partition("its_value")[0]:
-                traits.writes_calls, traits.calls = "its_value" in self._render_calls("its_name"), None
+                traits.writes_calls = "its_value" in self._render_calls("its_name")
+                traits.calls = None
         if traits.writes_calls:
             traits.takes_results = True
             traits.takes_several_calls = "its_value" in self._render_calls("its_name", "other").partition("other")[2]
@@ -135,8 +157,9 @@ class Prober:
             traits.example_call = '<tool_call>{"name": "its name", "arguments": {...}}</tool_call>'
 
     def _reads(self, turn: str, form: CallFormat) -> bool:
-        """If `form` reads the call back, it becomes the template's."""
-        traits, parser = self.traits, ReplyParser.of(self.traits.thinking, form)
+        """Whether `form` reads the made-up call back from `turn`. If so, it is recorded as the template's form."""
+        traits = self.traits
+        parser = ReplyParser.of(self.traits.thinking, form)
         later = self._added.finditer(turn, max(0, turn.find("its_value")))
         end = next((found for found in later if not parser.knows(found[0])), None)
         written = turn[: end.start()] if end else turn
@@ -148,7 +171,8 @@ class Prober:
         if calls != [_CALL] or not (traits.lists_tools or (end and end[0] in traits.turn_ends)):
             return False
         ends = [token for token in (end[0] if end else None, form.own_end) if token and token in self._added_tokens]
-        traits.writes_calls, traits.calls = True, form
+        traits.writes_calls = True
+        traits.calls = form
         traits.turn_ends = tuple(dict.fromkeys([*traits.turn_ends, *ends]))
         if not traits.lists_tools:
             traits.example_call = written.removeprefix(traits.reply_header).rpartition(traits.thinking.closer)[2]

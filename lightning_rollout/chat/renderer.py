@@ -22,6 +22,8 @@ _ENDING_CHARACTERS = 96  # enough for a reply's header and a prefilled opening o
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """How a run turns its rows' prompts into chats."""
+
     chat: bool | None = None  # whether plain text is a user's message; None: only if there is a system prompt
     system_prompt: str | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -31,7 +33,7 @@ class ChatFormat:
             raise InputError("A `system_prompt` needs the chat template, which `chat=False` turns off.")
 
     def messages(self, content: str | Messages, images: Sequence[Any] = ()) -> Messages | None:
-        """None for text that goes to the model as it is."""
+        """The prompt as a chat with the system prompt and images, or None for text that goes to the model as it is."""
         if isinstance(content, str):
             if not self.chat and self.system_prompt is None and not images:
                 return None
@@ -43,16 +45,22 @@ class ChatFormat:
 
 @dataclass(frozen=True)
 class RenderedPrompt:
+    """A prompt as the model reads it."""
+
     text: str
     token_ids: Sequence[int]
     images: Images | None
-    ending: str  # by which the reply is parsed
+    ending: str  # the end of the text, which tells the parser whether the prompt has opened the thinking
     gap: Sequence[int] | None = None  # the ids from the end of the model's last reply on, if the chat has one
 
 
 class Renderer:
+    """Turns prompts into token ids. Its `reader` turns sampled ids back into a message."""
+
     def __init__(self, codec: Codec, form: ChatFormat) -> None:
-        self.codec, self.form, tokenizer = codec, form, codec.tokenizer
+        self.codec = codec
+        self.form = form
+        tokenizer = codec.tokenizer
         eos_tokens = tokenizer.convert_ids_to_tokens(codec.eos_ids)
         self.template = ChatTemplate(codec.template_owner, form.template_kwargs, eos_tokens)
         turn_ends = tokenizer.convert_tokens_to_ids(list(self.template.traits.turn_ends))
@@ -63,8 +71,10 @@ class Renderer:
         self.reader = ReplyReader(tokenizer, self.template, self.stop_ids)
 
     def render_rows(self, rows: dict[int, dict[str, Any]], key: str, source: str) -> list[Prompt]:
-        """The prompts in the column `key`. `rows` is keyed by place, and `source` names them in messages."""
-        unencoded, texts, files = {}, {}, {}
+        """Renders the column `key` of each row. `rows` is keyed by place, and `source` names the set in messages."""
+        unencoded = {}
+        texts = {}
+        files = {}
         for index, row in rows.items():
             with naming_row(source, index):
                 unencoded[index], texts[index], files[index] = self._render_row(index, row, key)
@@ -72,13 +82,15 @@ class Renderer:
         plain = [index for index, prompt in unencoded.items() if not prompt.messages]
         encoded = encode_rendered(self.codec.tokenizer, [texts[index] for index in chats])
         encoded += self.codec.encode_texts([texts[index] for index in plain])
-        compact_ids, prompts = dict(zip(chats + plain, encoded, strict=True)), []
+        compact_ids = dict(zip(chats + plain, encoded, strict=True))
+        prompts = []
         for index, prompt in unencoded.items():
             with naming_row(source, index):
                 token_ids, images = self.codec.expand(compact_ids[index], files[index])
             prompts.append(replace(prompt, token_ids=token_ids, images=images))
         if plain and self.form.chat is None and self.codec.has_template:
-            text, ids = texts[plain[0]], compact_ids[plain[0]]
+            text = texts[plain[0]]
+            ids = compact_ids[plain[0]]
             if not self.codec.begins_with_bos(text) and set(ids).isdisjoint(self.stop_ids):
                 warnings.warn(
                     f"The prompts in {source} are plain text, so the model's chat template is not used. "
@@ -94,21 +106,29 @@ class Renderer:
         histories: Histories | None = None,
         context_length: int = 1 << 30,
     ) -> RenderedPrompt:
-        """`prompt` is a chat, text or token ids. A reply that is in `histories` keeps the ids that were sampled."""
+        """Renders a chat, text or token ids. A reply that is in `histories` keeps the ids that were sampled."""
         codec = self.codec
         if isinstance(prompt, str):
             text_ids = codec.encode_text(_within(prompt, context_length))
-            return RenderedPrompt(prompt, *codec.expand(text_ids), prompt[-_ENDING_CHARACTERS:])
+            token_ids, images = codec.expand(text_ids)
+            return RenderedPrompt(prompt, token_ids, images, ending=prompt[-_ENDING_CHARACTERS:])
         if not is_chat(prompt):
-            return RenderedPrompt("", *codec.expand(prompt), codec.tokenizer.decode(list(prompt[-8:])))
+            token_ids, images = codec.expand(prompt)
+            return RenderedPrompt("", token_ids, images, ending=codec.tokenizer.decode(list(prompt[-8:])))
         messages, files = self._without_images(prompt, tools)
         messages, before, reply = self._around_last_reply(messages, tools, histories)
         text = _within(self.template.render(messages, tools), context_length)
-        ids, gap = self._reusing(text, before, reply, tools, histories) if histories and reply else (None, None)
-        ids = ids or encode_rendered(codec.tokenizer, [text])[0]
-        return RenderedPrompt(text, *codec.expand(ids, files), self._ending(messages, text), gap)
+        ids = None
+        gap = None
+        if histories and reply:
+            ids, gap = self._reusing(text, before, reply, tools, histories)
+        if not ids:
+            ids = encode_rendered(codec.tokenizer, [text])[0]
+        token_ids, images = codec.expand(ids, files)
+        return RenderedPrompt(text, token_ids, images, ending=self._ending(messages, text), gap=gap)
 
     def remember(self, prompt: RenderedPrompt, reply: Reply, histories: Histories) -> None:
+        """Adds a reply's ids to `histories`, for a later `render` of a chat that holds the reply."""
         sampled = self.reader.without_stop(reply.completion)
         ids = array("i", prompt.images.compact_ids if prompt.images else prompt.token_ids) + array("i", sampled)
         stop_id = next(iter(reply.completion.token_ids[len(sampled) :]), None)
@@ -119,7 +139,8 @@ class Renderer:
 
     def _render_row(self, index: int, row: dict[str, Any], key: str) -> tuple[Prompt, str, list[File]]:
         content = row[key]
-        if (chat := self.form.messages(content, self.codec.images_in(row))) is None:
+        chat = self.form.messages(content, self.codec.images_in(row))
+        if chat is None:
             return Prompt(index, content, row, (), ending=content[-_ENDING_CHARACTERS:]), content, []
         tools = read_tools(row.get("tools"))
         messages, files = self._without_images(chat, tools)
@@ -141,18 +162,25 @@ class Renderer:
     def _ending(self, messages: Messages, text: str) -> str:
         if messages[-1]["role"] != "assistant":
             return text[-_ENDING_CHARACTERS:]
-        thinking, prefill = self.template.traits.thinking, text_of(messages[-1]["content"])
+        thinking = self.template.traits.thinking
+        prefill = text_of(messages[-1]["content"])
         return thinking.opener if prefill.rfind(thinking.opener) > prefill.rfind(thinking.closer) else ""
 
     def _around_last_reply(
         self, messages: Messages, tools: Sequence[Schema], histories: Histories | None
     ) -> tuple[Messages, Messages, Message | None]:
-        """The chat, in which a prefill and its reply are one message. Then the last reply's prompt, and that reply."""
-        chat, before, reply = list[Message](), list[Message](), None
+        """Returns the chat, the messages before its last finished reply, and that reply.
+
+        In the chat, a prefill and the reply that continued it are joined into one message.
+        """
+        chat: Messages = []
+        before: Messages = []
+        reply = None
         for place, message in enumerate(messages):
             if histories and chat and message["role"] == "assistant":
                 if place < len(messages) - 1:
-                    before, reply = list(chat), message
+                    before = list(chat)
+                    reply = message
                 if chat[-1]["role"] == "assistant" and histories.find(self.template.render(chat, tools), message):
                     message = continued(chat.pop(), message)
             chat.append(message)
@@ -161,17 +189,24 @@ class Renderer:
     def _reusing(
         self, text: str, before: Messages, reply: Message, tools: Sequence[Schema], histories: Histories
     ) -> tuple["array[int] | None", Sequence[int] | None]:
-        """The ids of `text`, unless the template has rewritten what the model wrote or read. And the gap's ids."""
-        tokenizer, turn_end = self.codec.tokenizer, self.template.turn_end
+        """Returns the ids of `text` with the sampled ids of `reply` kept, and the ids that follow that reply.
+
+        The first is None if the template has rewritten what the model wrote or read. Both are None if the reply is not
+        in `histories`, or its end cannot be found.
+        """
+        tokenizer = self.codec.tokenizer
+        turn_end = self.template.turn_end
         prompt = self.template.render(before, tools)
         history = histories.find(prompt, reply)
-        # Counted, because the turns before this one may have been rewritten.
-        end = next(islice(turn_end.finditer(text), len(turn_end.findall(prompt)), None), None)
+        # The reply's end is found by counting turns, and not characters, since earlier turns may have been rewritten.
+        turns_before = len(turn_end.findall(prompt))
+        end = next(islice(turn_end.finditer(text), turns_before, None), None)
         is_split = len(reply.get("tool_calls", ())) > 1 and not self.template.traits.takes_several_calls
         if history is None or end is None or is_split:
             return None, None
         (gap,) = encode_rendered(tokenizer, [text[end.start() :]])
-        own_end = self.template.traits.calls and self.template.traits.calls.own_end
+        call_format = self.template.traits.calls
+        own_end = call_format.own_end if call_format else None
         if own_end and history.stop_id is not None and tokenizer.convert_ids_to_tokens(history.stop_id) == own_end:
             gap[0] = history.stop_id
         if not text.startswith(prompt) or end.start() < len(prompt):

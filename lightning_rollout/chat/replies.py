@@ -15,7 +15,7 @@ _CALL_ID = re.compile(r"[A-Za-z0-9]{9}")  # as Mistral's templates demand
 
 
 class Reply(dict[str, Any]):
-    """The assistant's message, to append to the chat."""
+    """The assistant's message, to append to the chat. Its attributes say how it was sampled."""
 
     completion: Completion
     text: str  # with its thinking, and without its calls
@@ -27,20 +27,26 @@ class Reply(dict[str, Any]):
 
 
 class ReplyReader:
-    """With the tokenizer's own `response_template` if it has one, and otherwise in the chat template's form."""
+    """Parses sampled ids into a `Reply`.
+
+    It uses the tokenizer's own `response_template` if there is one, and otherwise the chat template's formats.
+    """
 
     def __init__(self, tokenizer: Any, template: ChatTemplate, stop_ids: Collection[int]) -> None:
-        self._tokenizer, self._template, self._stop_ids = tokenizer, template, frozenset(stop_ids)
+        self._tokenizer = tokenizer
+        self._template = template
+        self._stop_ids = frozenset(stop_ids)
         traits = template.traits
         self._thinking = traits.thinking
-        # Both by whether they look for calls.
+        # Parsers for the chat template's formats, and for the tokenizer's own. The key is whether they look for calls.
         self._ours = {False: ReplyParser.of(traits.thinking), True: ReplyParser.of(traits.thinking, traits.calls)}
         self._own: dict[bool, ReplyParser] = {}
         own = getattr(tokenizer, "response_template", None) or {}
         fields = own.get("fields", {})
         usual_key = "thinking" if traits.thinking_key == "thinking" else THINKING
         own_key = next((key for key in THINKING_KEYS if key in fields), None)
-        self._trl_key, self._trl_parses_thinking = own_key or usual_key, bool(own_key)
+        self._trl_key = own_key or usual_key
+        self._trl_parses_thinking = bool(own_key)
         self.has_own_template = bool(own)
         if own:
             fields = fields if own_key else fields | {THINKING: traits.thinking.field}
@@ -57,12 +63,17 @@ class ReplyReader:
         }
 
     def trl_thinking_key(self, has_tools: bool) -> str | None:
-        """TRL parses a reply only with a response template or tools. Without, it would lose markers that are tokens."""
+        """The key under which a TRL reward expects the thinking, or None if it expects it within the content.
+
+        TRL parses a reply only if there is a response template or there are tools. Thinking between special tokens is
+        set apart in any case, since decoding would drop its markers.
+        """
         keeps_tags = self._thinking == THINK_TAGS and not self._markers[self._ours[False]]
         is_parsed = self._trl_parses_thinking if self.has_own_template else has_tools
         return None if keeps_tags and not is_parsed else self._trl_key
 
     def check_calls(self) -> None:
+        """Raises `InputError` if the model's tool calls could not be read."""
         if self._template.traits.calls is None and True not in self._own:
             raise InputError(
                 f"{self._template.name} writes tool calls in a form that is not known. "
@@ -81,7 +92,7 @@ class ReplyReader:
         return self.special_ids - self._markers[self._parser(ending, find_calls)]
 
     def prefilled(self, ending: str) -> str:
-        """The end of a prompt, from where it opens the thinking."""
+        """The end of a prompt from where it opens the thinking. It is empty if the prompt does not end that way."""
         before = ending.rstrip()
         return ending[len(before) - len(self._thinking.opener) :] if before.endswith(self._thinking.opener) else ""
 
@@ -98,16 +109,22 @@ class ReplyReader:
         seed: int = 0,
         cut_text: str | None = None,
     ) -> Reply:
-        """
+        """Parses a completion into a message.
+
         Args:
-            ending: Of the prompt.
-            seed: For the ids of the calls.
+            completion: What the engine sampled.
+            ending: The end of the prompt's text.
+            tools: The schemas that the model was offered.
+            find_calls: Whether to look for tool calls. A completion that was cut off is never searched.
+            seed: Seeds the ids of the calls.
             cut_text: The text up to a stop string, without the `hidden_ids`.
         """
-        ids, find_calls = self.without_stop(completion), find_calls and completion.finish_reason == "stop"
+        ids = self.without_stop(completion)
+        find_calls = find_calls and completion.finish_reason == "stop"
         parser = self._parser(ending, find_calls)
         plain = self.decode(ids) if cut_text is None else cut_text
-        text, has_markers = plain, not self._markers[parser].isdisjoint(ids)
+        text = plain
+        has_markers = not self._markers[parser].isdisjoint(ids)
         if has_markers and cut_text is None:
             hidden = self.hidden_ids(ending, find_calls)
             text = self._tokenizer.decode([one for one in ids if one not in hidden], skip_special_tokens=False)
@@ -120,7 +137,9 @@ class ReplyReader:
                 return reply
             parts = Parts(plain)  # the tokenizer's own template misses a field that it requires
         reply = Reply(role="assistant", content=parts.content, **parts.others or {})
-        reply.completion, reply.thinking, reply.text = completion, parts.thinking, plain
+        reply.completion = completion
+        reply.thinking = parts.thinking
+        reply.text = plain
         if parts.thinking:
             reply[THINKING] = parts.thinking
         if parts.calls:
@@ -133,7 +152,7 @@ class ReplyReader:
         return reply
 
     def thinking_in(self, turn: str, ending: str) -> str | None:
-        """Of a reply as the chat template wrote it."""
+        """The thinking in a reply as the chat template wrote it, or None."""
         try:
             return self._parse(self._parser(ending, False), turn, ending, (), []).thinking
         except ValueError:
@@ -150,7 +169,8 @@ class ReplyReader:
         return ending if parser.finds_start_in(ending) else ""
 
     def _parse(self, parser: ReplyParser, text: str, ending: str, tools: Sequence[Schema], stop: list[int]) -> Parts:
-        opener, closer = self._thinking.opener, self._thinking.closer
+        opener = self._thinking.opener
+        closer = self._thinking.closer
         if (self.prefilled(ending) or text.lstrip().startswith(opener)) and closer not in text:
             return Parts("", text.strip().removeprefix(opener).strip())  # some response templates see an answer here
         end = ""
@@ -162,7 +182,7 @@ class ReplyReader:
 
 
 def _with_ids(calls: Sequence[Call], seed: int) -> list[dict[str, Any]]:
-    """An id that the model wrote stays, since the result will quote it."""
+    """The calls in OpenAI's shape. Valid ids that the model wrote stay, since the results will quote them."""
     ids = [str(call.get("id")) for call in calls]
     if len(set(ids)) < len(ids) or not all(map(_CALL_ID.fullmatch, ids)):
         ids = [f"{derive_seed(seed, place):014x}"[-9:] for place in range(len(calls))]

@@ -17,7 +17,8 @@ _CHATML_HEADER = "<|im_end|><|im_start|>assistant"
 
 
 class ChatTemplate:
-    """
+    """Applies a model's chat template, after adapting the messages to what that template can write.
+
     Args:
         owner: The tokenizer or processor that has the template.
         options: The template's own arguments, such as `enable_thinking`.
@@ -25,29 +26,34 @@ class ChatTemplate:
     """
 
     def __init__(self, owner: Any, options: dict[str, Any] | None = None, stops: Iterable[str] = ()) -> None:
-        self._owner, self._options, tokenizer = owner, options or {}, getattr(owner, "tokenizer", owner)
+        self._owner = owner
+        self._options = options or {}
+        tokenizer = getattr(owner, "tokenizer", owner)
         self.name = f"The chat template of {tokenizer.name_or_path or 'the tokenizer'}"
         added = tokenizer.added_tokens_decoder.values()
-        tokens, reads_images = {token.content for token in added}, hasattr(owner, "image_processor")
+        tokens = {token.content for token in added}
+        reads_images = hasattr(owner, "image_processor")
         prober = Prober(self._apply, str(owner.chat_template), tokens, reads_images)
-        self.traits, self._shows = prober.traits, lru_cache(64)(prober.shows)
+        self.traits = prober.traits
+        self._shows = lru_cache(64)(prober.shows)
         ends = [*stops, *self.traits.turn_ends]
         self.turn_end = any_of([*ends, self.traits.past_turn_end])
         self._special = any_of([*ends, *(token.content for token in added if token.special)])
 
     def render(self, messages: Messages, tools: Sequence[Schema] = (), finished: bool = False) -> str:
-        """Up to where the model goes on: in a new turn, or in a last message of its own.
+        """The chat as text, up to where the model goes on: in a new turn, or within a last message of its own.
 
-        `messages` have been through `without_images`.
-
+        `messages` must have been through `without_images`. With `finished`, the last message is closed instead.
         A special token that a message spells out gets a BREAK, so that a tool, say, cannot end its own turn.
         """
         if not self._owner.chat_template:
             raise InputError("The prompt is a chat, but the tokenizer has no chat template.")
         prefilled = messages[-1]["role"] == "assistant" and not finished
         options = {"add_generation_prompt": not (prefilled or finished), "continue_final_message": prefilled}
-        whole = [self._with_thinking_apart(message) for message in messages[: len(messages) - prefilled]]
-        messages, tools = self._escaped([[*whole, *messages[len(whole) :]], list(tools)])
+        finished_count = len(messages) - 1 if prefilled else len(messages)
+        whole = [self._with_thinking_apart(message) for message in messages[:finished_count]]
+        messages = self._escaped([*whole, *messages[finished_count:]])
+        tools = self._escaped(list(tools))
         if not self.traits.takes_several_calls:
             messages = self._with_one_call_each(messages)
         messages = self._with_known_roles([self._adapted(message) for message in messages])
@@ -83,7 +89,7 @@ class ChatTemplate:
         return value
 
     def _with_thinking_apart(self, message: Message) -> Message:
-        """A file or a client may have left it in the content, where a template with a field for it does not look."""
+        """Moves thinking that a file or a client left in the content to a field, if the template looks for it there."""
         if message["role"] != "assistant" or not self.traits.thinking_key or thinking_of(message):
             return message
         before, closer, content = text_of(message["content"]).partition("</think>")
@@ -94,10 +100,12 @@ class ChatTemplate:
         return message | {"thinking": thinking.strip(), "content": content.lstrip()}
 
     def _with_one_call_each(self, messages: Messages) -> Messages:
-        """Each call is followed by its own result."""
-        singly, remaining = list[Message](), iter(messages)
+        """Splits a message with several calls into one for each, and puts each call's result after it."""
+        singly: Messages = []
+        remaining = iter(messages)
         for message in remaining:
-            if len(calls := message.get("tool_calls", ())) < 2:
+            calls = message.get("tool_calls", ())
+            if len(calls) < 2:
                 singly.append(message)
                 continue
             results = list(islice(remaining, len(calls)))
@@ -110,13 +118,17 @@ class ChatTemplate:
         return singly
 
     def _adapted(self, message: Message) -> Message:
+        """Puts an assistant's thinking and calls in the fields that the template reads, or else in the content."""
         traits = self.traits
         if message["role"] != "assistant":
             return message
-        thinking, content, calls = thinking_of(message), message["content"], message.get("tool_calls", [])
+        thinking = thinking_of(message)
+        content = message["content"]
+        calls = message.get("tool_calls", [])
         message = {key: value for key, value in message.items() if key not in (*THINKING_KEYS, "tool_calls")}
         if calls and traits.thinking_key and not traits.takes_text_with_calls:
-            thinking, content = "\n".join(filter(None, [thinking, text_of(content)])), ""
+            thinking = "\n".join(filter(None, [thinking, text_of(content)]))
+            content = ""
         if calls and traits.writes_calls:
             message["tool_calls"] = [_with_text_arguments(call) if traits.arguments_as_text else call for call in calls]
         elif calls:
@@ -129,20 +141,27 @@ class ChatTemplate:
         return message | {"content": content}
 
     def _with_known_roles(self, messages: Messages) -> Messages:
-        """Many templates drop a message of a role that they do not know, and some insist on taking turns."""
-        known, joins = list[Message](), False
+        """Turns a message whose role the template would drop into a user's.
+
+        It is joined to a user's message beside it, since some templates insist that roles take turns.
+        """
+        known: Messages = []
+        converted = False
         for message in messages:
             role = "system" if message["role"] == "developer" else message["role"]
-            content, was_joining, joins = message["content"], joins, True
+            content = message["content"]
+            last_converted = converted
+            converted = True
             if role == "tool" and not self.traits.takes_results:
                 message = {"role": "user", "content": concatenated("<tool_response>", content, "</tool_response>")}
             elif role == "system" and not self._shows(role):
                 message = {"role": "user", "content": concatenated(content, "\n\n")}
             elif role in ("system", "user", "assistant", "tool") or self._shows(role):
-                message, joins = message | {"role": role}, False
+                message = message | {"role": role}
+                converted = False
             else:
                 raise InputError(f"{self.name} would leave out a message whose role is {role!r}.")
-            if (joins or was_joining) and known and known[-1]["role"] == message["role"] == "user":
+            if (converted or last_converted) and known and known[-1]["role"] == message["role"] == "user":
                 message = message | {"content": concatenated(known.pop()["content"], message["content"])}
             known.append(message)
         return known

@@ -15,7 +15,7 @@ _RESULTS = ("model/*", "checkpoints/*.ckpt", "exports/*", "episodes/train/*", _R
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Until the block or the process ends."""
+    """Locks the folder against other runs, until the block or the process ends."""
     lock = FileLock(folder / ".lock", timeout=0)
     try:
         lock.acquire()
@@ -28,7 +28,10 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def checkpoint_to_resume(ckpt_path: str | None, folder: Path, checkpoints: str | None) -> str | None:
-    """Raises if the folder holds another run's results. `checkpoints` is where this run saves its own."""
+    """The `ckpt_path` to give Lightning. Raises if the folder holds another run's results.
+
+    `checkpoints` is where this run saves its own.
+    """
     is_remote = "://" in (checkpoints or "")
     own = Path(checkpoints if checkpoints and not is_remote else folder / "checkpoints")
     saved = [one for one in (*own.glob("last*.ckpt"), *folder.glob(_REQUEUE_CHECKPOINTS)) if one.exists()]
@@ -42,9 +45,12 @@ def checkpoint_to_resume(ckpt_path: str | None, folder: Path, checkpoints: str |
         raise InputError(
             f"`ckpt_path=last` finds no checkpoint in {own}. Set `paths.output_dir` to the folder of the run to resume."
         )
-    is_own = ckpt_path and any(Path(ckpt_path).resolve().is_relative_to(one.resolve()) for one in (folder, own))
-    is_own = is_own or (ckpt_path and is_remote and ckpt_path.startswith(str(checkpoints)))
-    if not (is_own or was_requeued()) and any(any(folder.glob(pattern)) for pattern in _RESULTS):
+    resumes_own = False
+    if ckpt_path:
+        is_local = any(Path(ckpt_path).resolve().is_relative_to(one.resolve()) for one in (folder, own))
+        resumes_own = is_local or (is_remote and ckpt_path.startswith(str(checkpoints)))
+    has_results = any(any(folder.glob(pattern)) for pattern in _RESULTS)
+    if has_results and not (resumes_own or was_requeued()):
         raise InputError(
             f"{folder} holds another run's results. Choose another `paths.output_dir`, "
             "or go on with that run by `ckpt_path=last`."

@@ -18,7 +18,7 @@ _NOT_THE_DEMO = re.compile(
 
 
 def with_demo(arguments: list[str]) -> list[str]:
-    """The demo is for a command line that names no experiment, model or data."""
+    """Adds the demo's experiment to a command line that names no experiment, model or data."""
     if any(map(_NOT_THE_DEMO.match, arguments)):
         return arguments
     overrides = (place for place, one in enumerate(arguments) if re.match(r"~|[^-].*=", one))
@@ -28,7 +28,7 @@ def with_demo(arguments: list[str]) -> list[str]:
 
 @cache
 def run_name() -> str:
-    """The same for all ranks on a machine, and for a SLURM job that is requeued. No other run has it."""
+    """A name that no other run has. It is the same for all ranks on a machine, and after SLURM requeues the job."""
     environment = os.environ
     job = environment.get("SLURM_JOB_ID")
     if job and environment.get("SLURM_JOB_NAME") not in ("bash", "interactive"):  # Lightning's test for a batch job
@@ -36,9 +36,11 @@ def run_name() -> str:
     if "SLURM_STEP_ID" in environment and int(environment.get("SLURM_NTASKS", "1")) > 1:
         return f"slurm-{job}.{environment['SLURM_STEP_ID']}"
     if torchrun := environment.get("TORCHELASTIC_RUN_ID"):
-        launched, tag = float(_start_time(os.getppid())), _tag([socket.gethostname(), os.getppid(), torchrun])
+        launched = float(_start_time(os.getppid()))
+        tag = _tag([socket.gethostname(), os.getppid(), torchrun])
     else:
-        launched, tag = time.time(), secrets.token_hex(3)
+        launched = time.time()
+        tag = secrets.token_hex(3)
     return time.strftime(f"%Y-%m-%d_%H-%M-%S_{tag}", time.localtime(launched))
 
 
@@ -51,6 +53,7 @@ def _tag(value: object) -> str:
 
 
 def _start_time(pid: int) -> int:
+    """When a process started, in seconds since the epoch."""
     ticks = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
     booted = int(Path("/proc/stat").read_text().partition("btime")[2].split()[0])
     return booted + ticks // os.sysconf("SC_CLK_TCK")

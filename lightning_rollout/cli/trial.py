@@ -16,15 +16,22 @@ _WRONG = "I do not know."
 
 
 def try_rewards(scorer: Scorer, prompt: Prompt, codec: Codec, has_environments: bool) -> list[str]:
-    """Returns lines to print. Raises if a reward fails."""
+    """Scores the row's own answer and a wrong one, and returns a line for each reward. Raises if a reward fails."""
     answer = answer_of(prompt.columns)
-    texts = [_WRONG] if answer is None else [str(answer[0] if isinstance(answer, list) and answer else answer), _WRONG]
-    turns = [Completion(prompt.token_ids, list(ids), [], "stop", 0) for ids in encode_rendered(codec.tokenizer, texts)]
+    texts = [_WRONG]
+    if answer is not None:
+        right = answer[0] if isinstance(answer, list) and answer else answer
+        texts = [str(right), _WRONG]
+    turns = [
+        Completion(prompt.token_ids, list(ids), logprobs=[], finish_reason="stop", version=0)
+        for ids in encode_rendered(codec.tokenizer, texts)
+    ]
     group = Group(prompt, [Episode([turn], text) for turn, text in zip(turns, texts, strict=True)])
     rewards = [reward for reward in scorer.rewards if reward.applies_to(prompt.source)]
     if has_environments:
         return [f"{reward.name}: not called, since it may need a played episode's environment" for reward in rewards]
-    state, cpu = SimpleNamespace(global_step=0, max_steps=1, epoch=0.0, num_train_epochs=1), torch.device("cpu")
+    state = SimpleNamespace(global_step=0, max_steps=1, epoch=0.0, num_train_epochs=1)
+    cpu = torch.device("cpu")
     with ExitStack() as cleanup:
         loop = cleanup.enter_context(closing(BackgroundLoop()))
         cleanup.callback(loop.call, scorer.close)

@@ -17,7 +17,7 @@ _LINES_ABOVE_A_HEADER = 20
 
 
 def read_file(path: Path, prompt_key: str | None = None) -> list[Any]:
-    """`prompt_key` tells a table's header from a title above it."""
+    """The rows of a file, by its suffix. In a table, `prompt_key` helps to tell the header from a title above it."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{path}: a prompt file's name must end in one of {', '.join(SUFFIXES)}.")
@@ -27,7 +27,9 @@ def read_file(path: Path, prompt_key: str | None = None) -> list[Any]:
         text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
-    return list(_read_table(text, path, prompt_key) if suffix in (".csv", ".tsv") else _read_json(text, path))
+    if suffix in (".csv", ".tsv"):
+        return list(_read_table(text, path, prompt_key))
+    return list(_read_json(text, path))
 
 
 def _read_parquet(path: Path) -> list[Any]:
@@ -46,7 +48,7 @@ def _read_parquet(path: Path) -> list[Any]:
 
 
 def _as_written(value: Any, kind: Any) -> Any:
-    """Arrow gives its JSON type as text, and a map as a list of pairs."""
+    """Restores the objects in a value: Arrow gives its JSON type as text, and a map as a list of pairs."""
     from pyarrow import types
 
     if value is None:
@@ -79,18 +81,23 @@ def _read_json(text: str, path: Path) -> Iterator[Any]:
 
 
 def _find_header(lines: list[str], separators: str, prompt_key: str | None) -> tuple[int, str]:
-    """Its line, from 0, and the separator. A title has one cell, and is skipped if the prompt's column follows."""
-    first, declared = None, ""
+    """The header's line, from 0, and the separator.
+
+    A line with one cell is taken for a title, and skipped, if a later line names the prompt's column.
+    """
+    first = None
+    declared = ""
     for number, line in enumerate(lines):
         if first is None and re.fullmatch(r"sep=.", line.rstrip("\r\n"), re.IGNORECASE):  # Excel's
             declared = line[4]
             continue
-        separator = declared or max(separators, key=re.sub(r'"[^"]*"', "", line).count)
-        cells = [
-            cell.strip().casefold() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        ]
-        if filled := list(filter(None, cells)):
-            first = first or (number, separator)
+        unquoted = re.sub(r'"[^"]*"', "", line)
+        separator = declared or max(separators, key=unquoted.count)
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        filled = [cell.strip().casefold() for cell in cells if cell.strip()]
+        if filled:
+            if first is None:
+                first = (number, separator)
             if prompt_key is not None and prompt_key.casefold() in filled:
                 return number, separator
             if len(filled) > 1:
@@ -102,8 +109,9 @@ def _read_table(text: str, path: Path, prompt_key: str | None) -> Iterator[dict[
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
     stream = io.StringIO(text, newline="")
     opening = list(islice(stream, _LINES_ABOVE_A_HEADER + 1))
-    skipped, separator = _find_header(opening, "\t,;" if path.suffix.lower() == ".tsv" else ",;\t", prompt_key)
-    rest = chain(["\n"] * skipped, opening[skipped:], stream)  # with their line numbers
+    separators = "\t,;" if path.suffix.lower() == ".tsv" else ",;\t"  # the first wins a tie
+    skipped, separator = _find_header(opening, separators, prompt_key)
+    rest = chain(["\n"] * skipped, opening[skipped:], stream)  # blank lines keep the line numbers right
     reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
     lines = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:

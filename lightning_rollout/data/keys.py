@@ -10,7 +10,7 @@ _IMAGE_COLUMNS = ("image", "images")
 
 
 def prompt_digest(row: Mapping[str, Any], prompt_key: str | None) -> bytes:
-    """Without a column of prompts, the whole row is the prompt."""
+    """A digest of the row's prompt and images. Without a column of prompts, it is of the whole row."""
     if prompt_key is None:
         return digest({name: value for name, value in row.items() if value is not None})
     return digest([row[prompt_key], *(row.get(column) for column in _IMAGE_COLUMNS)])
@@ -21,6 +21,7 @@ def digest(value: Any) -> bytes:
 
 
 def _canonical(value: Any) -> Any:
+    """The value as JSON data that depends neither on the order of keys nor on addresses in memory."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):

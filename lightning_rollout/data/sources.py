@@ -17,6 +17,8 @@ _NOT_ROWS = ("config", "dataset_info", "dataset_infos", "metadata")  # files tha
 
 @dataclass(frozen=True)
 class Table:
+    """The rows of one data set."""
+
     name: str  # for messages
     rows: dict[int, dict[str, Any]]  # by place in the source, from 0
     prompt_key: str | None = "prompt"
@@ -30,9 +32,11 @@ class Table:
 def load_table(
     source: Source, role: str, prompt_key: str | None, answer_key: str | None, config: str | None, split: str
 ) -> Table:
+    """Reads a file, a folder, a hub name or rows, and checks the prompts. Every row gets every column."""
     name = f"the {role} data"
     if isinstance(source, str | os.PathLike):
-        name, source = str(source), _load_named(str(source), prompt_key, config, split)
+        name = str(source)
+        source = _load_named(name, prompt_key, config, split)
     if isinstance(source, Mapping):
         raise InputError(f"{name} must be a sequence of rows, not a mapping of {list(source)}. Choose one split.")
     table = Table(name, {})
@@ -46,7 +50,8 @@ def load_table(
         raise InputError(f"{name} has no rows.")
     _join_spellings(table)
     columns = table.columns
-    prompts, answers = prompt_key and _find_column(prompt_key, columns), _find_column(answer_key or "answer", columns)
+    prompts = _find_column(prompt_key, columns) if prompt_key else prompt_key
+    answers = _find_column(answer_key or "answer", columns)
     for setting, key, found in (("prompt_key", prompt_key, prompts), ("answer_key", answer_key, answers)):
         if key is not None and found is None:
             raise InputError(
@@ -55,7 +60,8 @@ def load_table(
     aliases = {alias: column for alias, column in (("answer", answers), (prompt_key, prompts)) if alias and column}
     blank = dict.fromkeys(columns)
     for index, row in table.rows.items():
-        row = table.rows[index] = blank | row | {alias: row.get(column) for alias, column in aliases.items()}
+        row = blank | row | {alias: row.get(column) for alias, column in aliases.items()}
+        table.rows[index] = row
         if prompt_key is not None:
             with naming_row(name, index):
                 row[prompt_key] = read_prompt(row[prompt_key], prompt_key)
@@ -67,7 +73,9 @@ def _join_spellings(table: Table) -> None:
     spellings = defaultdict(list)
     for column in table.columns:
         spellings[str(column).casefold()].append(column)
-    for names in (names for names in spellings.values() if len(names) > 1):
+    for names in spellings.values():
+        if len(names) == 1:
+            continue
         found = [[row[name] for name in names if row.get(name) is not None] for row in table.rows.values()]
         if all(len(values) <= 1 for values in found):
             for row, values in zip(table.rows.values(), found, strict=True):
@@ -75,7 +83,7 @@ def _join_spellings(table: Table) -> None:
 
 
 def _find_column(key: str, columns: list[str]) -> str | None:
-    """In another case too, as a spreadsheet's header may have it, unless that is ambiguous."""
+    """The column `key`, or else the only one that differs from it just in case, as a spreadsheet's header may."""
     alike = [key] if key in columns else [column for column in columns if column.casefold() == key.casefold()]
     return alike[0] if len(alike) == 1 else None
 
@@ -92,7 +100,8 @@ def _load_named(name: str, prompt_key: str | None, config: str | None, split: st
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             saved = load_from_disk(str(path))
             return list((saved[split] if isinstance(saved, Mapping) else saved).to_list())
-        if path.is_dir() and (builder := load_dataset_builder(str(path), config)).info.features is None:
+        builder = load_dataset_builder(str(path), config) if path.is_dir() else None
+        if builder is not None and builder.info.features is None:
             _refuse_unread_files(path, builder)
             # With no types declared, `datasets` would guess: 007 becomes 7, and "2020-01-01" a time.
             files = [Path(file) for file in builder.config.data_files.get(split, ())]
@@ -108,7 +117,10 @@ def _load_named(name: str, prompt_key: str | None, config: str | None, split: st
 
 
 def _refuse_unread_files(folder: Path, builder: Any) -> None:
-    """`datasets` takes only the files that are named after a split, if there are any. A card may choose for itself."""
+    """Raises if `datasets` would skip files of rows, as it does when only some are named after a split.
+
+    A folder whose card lists its files is taken at its word.
+    """
     card = folder / "README.md"
     if builder.name not in ("csv", "json", "parquet") or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
         return
@@ -118,7 +130,8 @@ def _refuse_unread_files(folder: Path, builder: Any) -> None:
         for file in folder.rglob("*")
         if file.suffix.lower() in SUFFIXES and file.stem not in _NOT_ROWS and file.resolve() not in in_a_split
     )
-    if unread := [name for name in unread if not any(part.startswith((".", "__")) for part in Path(name).parts)]:
+    unread = [name for name in unread if not any(part.startswith((".", "__")) for part in Path(name).parts)]
+    if unread:
         raise InputError(
             f"{unread[:10]} in {folder} belong to no split, and would not be read. Give all the files one suffix, and "
             "names such as train-2.jsonl and test.jsonl, or name the files that you want as several sets."

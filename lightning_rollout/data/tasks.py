@@ -52,14 +52,23 @@ def last_word(size: int = 1024, seed: int = 0, shortest: int = 4) -> list[dict[s
 
 
 def products(size: int = 1024, seed: int = 0) -> list[dict[str, object]]:
-    """Distinct multiplications that a small model gets right only with `multiply`."""
+    """Distinct multiplications of four-digit numbers, which a small model gets right only with the tool `multiply`.
+
+    Example::
+
+        data = RolloutDataModule(products(1024))
+        rollout = RolloutCallback("math", tools=[multiply])
+    """
     _limit(size)
-    pairs = (divmod(number, 9000) for number in random.Random(seed).sample(range(9000**2), size))
-    return [
-        {"prompt": f"What is {a + 1000} times {b + 1000}?", "answer": str((a + 1000) * (b + 1000))} for a, b in pairs
-    ]
+    rows: list[dict[str, object]] = []
+    for number in random.Random(seed).sample(range(9000**2), size):
+        a = 1000 + number // 9000
+        b = 1000 + number % 9000
+        rows.append({"prompt": f"What is {a} times {b}?", "answer": str(a * b)})
+    return rows
 
 
+# The tool for `products`. The model reads its docstring, so changing that changes the prompts.
 def multiply(a: int, b: int) -> int:
     """Multiplies two whole numbers.
 
@@ -71,31 +80,59 @@ def multiply(a: int, b: int) -> int:
 
 
 def review_openings() -> list[dict[str, object]]:
-    """240 beginnings of reviews, for a model to go on with."""
+    """240 beginnings of reviews, as plain text for a model to continue.
+
+    Example::
+
+        data = RolloutDataModule(review_openings(), chat=False)
+        rollout = RolloutCallback(RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english"))
+    """
     parts = product(("", "Review: ", "Yesterday I wrote: "), _OPENINGS, _REVIEWED)
     return [{"prompt": prefix + opening.format(subject)} for prefix, opening, subject in parts]
 
 
 def colours(size: int = 256, seed: int = 0) -> list[dict[str, object]]:
-    """Pictures of a coloured disc, whose colour is to be named in one word."""
+    """Pictures of a coloured disc, whose colour is to be named in one word.
+
+    Example::
+
+        data = RolloutDataModule(colours(256))
+        rollout = RolloutCallback("one_word")
+    """
     _limit(size)
-    generator, rows = random.Random(seed), list[dict[str, object]]()
+    generator = random.Random(seed)
+    rows: list[dict[str, object]] = []
     for _ in range(size):
-        colour, centre = generator.choice(_COLOURS), [generator.randint(24, 72) for _ in range(2)]
-        ImageDraw.Draw(image := Image.new("RGB", (96, 96), "white")).circle(centre, generator.randint(12, 24), colour)
-        image.save(file := io.BytesIO(), "PNG")
+        colour = generator.choice(_COLOURS)
+        centre = [generator.randint(24, 72), generator.randint(24, 72)]
+        radius = generator.randint(12, 24)
+        image = Image.new("RGB", (96, 96), "white")
+        ImageDraw.Draw(image).circle(centre, radius, colour)
+        file = io.BytesIO()
+        image.save(file, "PNG")
         rows.append({"prompt": "Name the colour of the disc, in one word.", "image": file.getvalue(), "answer": colour})
     return rows
 
 
 def seeds(size: int = 1024) -> list[dict[str, object]]:
-    """Rows for an environment that makes up its own task."""
+    """Rows that hold only a seed, for an environment that makes up its own task.
+
+    Example::
+
+        data = RolloutDataModule(seeds(1024), prompt_key=None)
+    """
     _limit(size)
     return [{"seed": seed} for seed in range(size)]
 
 
 class Recall:
-    """A text environment of three turns: repeat one word, then another, then recall the first. Each earns up to 1/3."""
+    """A text environment of three turns: repeat one word, then another, then recall the first. Each earns up to 1/3.
+
+    Example::
+
+        data = RolloutDataModule(seeds(1024), prompt_key=None)
+        rollout = RolloutCallback(workflow=TextEnvironment(Recall))
+    """
 
     def reset(self, seed: int) -> tuple[str, dict[str, object]]:
         first, second = random.Random(seed).sample(_WORDS, 2)

@@ -19,10 +19,23 @@ if TYPE_CHECKING:
 
 
 class Agent:
-    """
+    """A workflow that trains an unmodified agent, by giving it the URL of an OpenAI-compatible server and a key.
+
+    Each episode has a key of its own, and the calls that are made with that key are the episode.
+
     Args:
-        run: A sync or async function of a row, a base URL and an API key, or its name as "file.py:function". The calls
-            made with that key are the episode. It returns the reward, or None to leave that to `reward_funcs`.
+        run: A sync or async function of a row, a base URL and an API key, or its name as "file.py:function".
+            It returns the reward, or None to leave that to `reward_funcs`.
+
+    Example::
+
+        def solve(row, base_url, api_key):
+            client = openai.OpenAI(base_url=base_url, api_key=api_key)
+            messages = [{"role": "user", "content": row["question"]}]
+            reply = client.chat.completions.create(model="any", messages=messages)
+            return float(row["answer"] in reply.choices[0].message.content)
+
+        rollout = RolloutCallback(workflow=Agent(solve))
     """
 
     def __init__(self, run: Callable[[dict[str, Any], str, str], Any] | str) -> None:
@@ -31,7 +44,7 @@ class Agent:
             inspect.signature(self._run).bind({}, "", "")
         except TypeError as error:
             raise InputError(f"An agent must be a function of a row, a base URL and an API key: {error}") from error
-        self._callers: dict[str, Caller] = {}
+        self._callers: dict[str, Caller] = {}  # by the key of each episode that is running
         self._server: Server | None = None
 
     async def __call__(self, row: dict[str, Any], generate: Generate) -> Any:
@@ -39,21 +52,24 @@ class Agent:
         from lightning_rollout.endpoint.server import Server
 
         if self._server is None:
-            self._server, self._agents_loop = Server(Endpoint(port=0, max_requests=1 << 16)), BackgroundLoop()
+            self._server = Server(Endpoint(port=0, max_requests=1 << 16))
+            self._agents_loop = BackgroundLoop()
             self._server.start(make_app(), self._callers.get)
         key = secrets.token_urlsafe(24)
         self._callers[key] = Caller(generate, generate.completer.renderer.codec.tokenizer)
         try:
-            arguments = (row, f"{self._server.url}/v1", key)
-            if inspect.iscoroutinefunction(self._run):  # off the server's loop, which it might block while it waits
-                return await asyncio.wrap_future(self._agents_loop.submit(self._run(*arguments)))
-            return await call(self._run, *arguments)
+            base_url = f"{self._server.url}/v1"
+            if inspect.iscoroutinefunction(self._run):
+                # On a loop of its own: an agent that blocked the server's loop would wait for its reply forever.
+                return await asyncio.wrap_future(self._agents_loop.submit(self._run(row, base_url, key)))
+            return await call(self._run, row, base_url, key)
         finally:
             del self._callers[key]
 
     async def aclose(self) -> None:
         if self._server:
-            server, self._server = self._server, None
+            server = self._server
+            self._server = None
             await server.stop()
             await asyncio.to_thread(self._agents_loop.close)
             del self._agents_loop

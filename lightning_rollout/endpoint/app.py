@@ -21,14 +21,15 @@ Body = TypeVar("Body", bound=BaseModel)
 
 
 class Caller(NamedTuple):
-    """What a key stands for."""
+    """What an API key stands for: how its requests are answered, and where their replies are recorded."""
 
-    generate: Callable[..., Awaitable[Reply]]  # with the arguments of a workflow's
+    generate: Callable[..., Awaitable[Reply]]  # takes the arguments of a workflow's `generate`
     tokenizer: Any
     record: Callable[[str, Reply], object] = lambda call_id, reply: None
 
 
 def make_app() -> FastAPI:
+    """The app with OpenAI's routes. It must be served behind a `Guard`, which finds each request's `Caller`."""
     app = FastAPI(openapi_url=None)
     for kind in (Refusal, InputError, EpisodeOver, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
@@ -57,6 +58,7 @@ def make_app() -> FastAPI:
 
 
 async def read(request: Request, kind: type[Body]) -> Body:
+    """Validates the request's JSON body, and refuses a bad one with a 400 that names the field."""
     try:
         return kind.model_validate_json(await request.body() or "{}")
     except ValidationError as error:
@@ -66,9 +68,11 @@ async def read(request: Request, kind: type[Body]) -> Body:
 
 
 async def _answer(request: Request, body: schema.Chat | schema.Text, prompt: Any, tools: list[Any]) -> Response:
+    """Generates a request's choices, and returns them whole or as a stream. It stops if the client goes away."""
     caller: Caller = request.scope["caller"]
-    answer, limit = Answer(body, caller.tokenizer), body.max_completion_tokens or body.max_tokens
-    chunks: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+    answer = Answer(body, caller.tokenizer)
+    limit = body.max_completion_tokens or body.max_tokens
+    chunks: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()  # None ends them
 
     def on_text(index: int, text: str) -> None:
         chunks.put_nowait(answer.text_chunk(index, text))
@@ -80,7 +84,8 @@ async def _answer(request: Request, body: schema.Chat | schema.Text, prompt: Any
         try:
             async with asyncio.TaskGroup() as tasks:
                 others = [tasks.create_task(choice(index)) for index in range(1, body.n)]
-                first = await choice(0)  # without a task, which would put its reply behind all others of a burst
+                # Not in a task: in a burst of requests, that would put its reply behind all the others.
+                first = await choice(0)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         replies = [first, *(task.result() for task in others)]
@@ -89,19 +94,24 @@ async def _answer(request: Request, body: schema.Chat | schema.Text, prompt: Any
         chunks.put_nowait(None)
         return replies
 
+    def cancel_work(disconnect: asyncio.Future[Any]) -> None:
+        if not disconnect.cancelled():
+            work.cancel()
+
     work = asyncio.create_task(generate())
     work.add_done_callback(lambda _: chunks.put_nowait(None))
     # The body has been read, so the next message can only say that the client has gone.
-    gone: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
-    gone.add_done_callback(lambda _: gone.cancelled() or work.cancel())
+    disconnect: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+    disconnect.add_done_callback(cancel_work)
     try:
-        first = await chunks.get()  # so that a request which is refused gets its status, even for a stream
+        # Even a stream waits for its first chunk, so that a request which is refused gets the right status.
+        first = await chunks.get()
     finally:
-        gone.cancel()
+        disconnect.cancel()
     if work.cancelled():
         return Response(status_code=499)
-    if first is None and (error := work.exception()):
-        raise error
+    if first is None:
+        work.result()  # raises if the generation failed
     if body.stream:
         return StreamingResponse(_events(answer, first, chunks, work), media_type="text/event-stream")
     return JSONResponse(answer.whole(work.result()))
@@ -110,6 +120,8 @@ async def _answer(request: Request, body: schema.Chat | schema.Text, prompt: Any
 async def _events(
     answer: Answer, chunk: dict[str, Any] | None, chunks: asyncio.Queue[Any], work: asyncio.Task[list[Reply]]
 ) -> AsyncIterator[str]:
+    """The server-sent events of a streamed answer. `chunk` is the first, which has already left `chunks`."""
+
     def events(*bodies: dict[str, Any]) -> str:
         return "".join(f"data: {json.dumps(body)}\n\n" for body in bodies)
 
@@ -137,4 +149,6 @@ def _as_refusal(error: Exception) -> Refusal:
     if isinstance(error, InputError | EpisodeOver):
         too_long = isinstance(error, ContextFullError) or isinstance(error.__cause__, ContextFullError)
         return Refusal(400, str(error), "context_length_exceeded" if too_long else None)
-    return Refusal(503, str(error)) if isinstance(error, EngineError) else Refusal(500, "The server failed.")
+    if isinstance(error, EngineError):
+        return Refusal(503, str(error))
+    return Refusal(500, "The server failed.")

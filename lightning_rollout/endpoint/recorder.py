@@ -33,23 +33,40 @@ _STORE_TIMEOUT = 600.0
 
 
 class Recorder:
-    """It lives on the server's event loop. `taken` is the number of the last group that was handed out."""
+    """Serves outside agents: answers their calls, and writes those and their rewards to the store.
+
+    It lives on the server's event loop, and uses the store from one other thread.
+
+    Args:
+        completer: Answers the calls.
+        pool: The engines.
+        store: Where calls, rewards and groups are kept.
+        key: The API key that every agent must send.
+        taken: The number of the last group that was handed out for training.
+        retention: For how many seconds the store keeps what is no longer needed.
+    """
 
     def __init__(
         self, completer: ChatCompleter, pool: Pool, store: Store, key: str, taken: int, retention: float
     ) -> None:
-        self._speaker, self._pool, self._store, self._key, self._retention = completer, pool, store, key, retention
-        self.taken, self._pruned_at = taken, -float("inf")
+        self._completer = completer
+        self._pool = pool
+        self._store = store
+        self._key = key
+        self._retention = retention
+        self.taken = taken
+        self._pruned_at = -float("inf")
         self._caller = Caller(self._generate, completer.renderer.codec.tokenizer, self._record)
         self._thread = ThreadPoolExecutor(1, "rollout-store")
         self._unwritten: list[tuple[str, Completion, str]] = []
-        self._news = asyncio.Event()
+        self._news = asyncio.Event()  # wakes `take` after a commit or a failure
         self._failure: BaseException | None = None
 
     def caller_for(self, key: str) -> Caller | None:
         return self._caller if hmac.compare_digest(key.encode(), self._key.encode()) else None
 
     def app(self) -> FastAPI:
+        """OpenAI's routes, with /feedback, /commit and /metrics."""
         app = make_app()
 
         @app.post("/feedback")
@@ -60,7 +77,8 @@ class Recorder:
 
         @app.post("/commit")
         async def commit(request: Request) -> dict[str, Any]:
-            sizes = await self._in_store(self._store.commit, (await read(request, schema.Commit)).task_ids)
+            body = await read(request, schema.Commit)
+            sizes = await self._in_store(self._store.commit, body.task_ids)
             self._news.set()
             return {"status": "success", "groups": len(sizes), "episodes": sum(sizes)}
 
@@ -69,15 +87,15 @@ class Recorder:
             names = {"requests": "total_request_count", "version": "model_version"}
             by_engine = {
                 f"rollout/model_{index}/{names.get(name, name)}": value
-                for index, metrics in self._pool.metrics().items()
-                for name, value in metrics.items()
+                for index, engine_metrics in self._pool.metrics().items()
+                for name, value in engine_metrics.items()
             }
             return by_engine | await self._in_store(self._store.counts, self.taken)
 
         return app
 
     async def take(self, count: int) -> list[StoredGroup]:
-        """Waits until that many have been committed."""
+        """Returns the next `count` groups, and waits until that many have been committed."""
         while True:
             self._news.clear()
             if self._failure:
@@ -85,11 +103,13 @@ class Recorder:
             if time.monotonic() > self._pruned_at + _PRUNE_INTERVAL:
                 self._pruned_at = time.monotonic()
                 await self._in_store(self._store.prune, self._retention, self.taken)
-            if groups := await self._in_store(self._store.take, self.taken, count):
+            groups = await self._in_store(self._store.take, self.taken, count)
+            if groups:
                 break
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), _PRUNE_INTERVAL)
-        if missing := groups[-1].number - self.taken - count:
+        missing = groups[-1].number - self.taken - count
+        if missing:
             warnings.warn(f"{missing} groups left the store after `retention_days`, and are skipped.", stacklevel=1)
         self.taken = groups[-1].number
         return groups
@@ -99,9 +119,11 @@ class Recorder:
         self._thread.shutdown()
 
     async def _generate(self, prompt: Any, *options: Any) -> Reply:
-        # A chat stays on one engine, and so do all the runs of one task.
-        opening = list(takewhile(lambda message: message["role"] != "assistant", prompt)) if is_chat(prompt) else prompt
-        completer = replace(self._speaker, sample=partial(self._pool.generate, route=hash(repr(opening))))
+        # Routed by the opening, so that a chat and all the runs of one task share an engine and its prefix cache.
+        opening = prompt
+        if is_chat(prompt):
+            opening = list(takewhile(lambda message: message["role"] != "assistant", prompt))
+        completer = replace(self._completer, sample=partial(self._pool.generate, route=hash(repr(opening))))
         try:
             return await completer.reply(read_input(prompt), secrets.randbits(56), *options)
         except EngineError:
@@ -109,9 +131,10 @@ class Recorder:
             raise
 
     async def _check_engines(self) -> None:
-        """A request that fails is its client's trouble, unless the simplest one fails too."""
+        """After a failed request, stops the run only if the engines cannot answer a request for one token either."""
+        one_token = replace(self._completer.sampling, max_tokens=1)
         try:
-            await self._pool.generate(records.Request([0], replace(self._speaker.sampling, max_tokens=1), seed=0))
+            await self._pool.generate(records.Request([0], one_token, seed=0))
         except EngineError as error:
             self._fail(error)
 
@@ -121,12 +144,14 @@ class Recorder:
         self._unwritten.append((call_id, reply.completion, reply.text))
 
     def _write(self) -> None:
-        calls, self._unwritten = self._unwritten, []
+        calls = self._unwritten
+        self._unwritten = []
         if calls:
             written = asyncio.get_running_loop().run_in_executor(self._thread, self._store.add_calls, calls)
             written.add_done_callback(lambda _: self._fail(written.exception()))
 
     async def _in_store(self, method: Callable[..., T], *args: Any) -> T:
+        """Calls a method of the store in its thread, after the calls that have not been written yet."""
         self._write()
         try:
             async with asyncio.timeout(_STORE_TIMEOUT):
@@ -140,7 +165,7 @@ class Recorder:
             raise
 
     def _fail(self, error: BaseException | None) -> None:
-        """The run stops with it, rather than wait for feedback that cannot come."""
+        """Makes `take` raise the first error, so that the run does not wait for feedback that cannot come."""
         if error:
             self._failure = self._failure or error
             self._news.set()

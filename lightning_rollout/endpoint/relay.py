@@ -17,7 +17,7 @@ TICK = 0.002
 
 
 class Relay:
-    """Stands for another rank's engine. It shows no tokens before the end."""
+    """Stands in the first rank's pool for another rank's engine. It does not stream: tokens arrive all at once."""
 
     def __init__(self) -> None:
         self.version: int | None = None
@@ -27,21 +27,35 @@ class Relay:
 
     async def generate(self, request: Request, watch: Watch | None = None) -> Completion:
         number = next(self._numbers)
-        future = self.pending[number] = Future()
+        future: Future[Completion] = Future()
+        self.pending[number] = future
         future.set_running_or_notify_cancel()
         self.outbox.put((number, request))
         return await asyncio.wrap_future(future)
 
+    def finish(self, number: int, result: Completion | Exception) -> None:
+        """Ends the wait of the request with that number."""
+        future = self.pending.pop(number)
+        if isinstance(result, Exception):
+            future.set_exception(result)
+        else:
+            future.set_result(result)
+
     def interrupt(self) -> None:
-        """Its requests run to their end."""
+        """Does nothing: a relayed request runs to its end."""
 
 
 class Switchboard:
-    """Every rank has one. The first one's `relays` stand for the engines of the ranks that are given."""
+    """Carries requests from the first rank to the other ranks' engines, and their results back.
+
+    Every rank has one. On the first rank, `relays` has a `Relay` for each of `engine_ranks`. Elsewhere it is empty.
+    """
 
     def __init__(self, world: Ranks, engine_ranks: Iterable[int], loop: BackgroundLoop, pool: Pool) -> None:
-        self._world, self._loop, self._pool = world, loop, pool
-        self.relays = {} if world.rank else {rank: Relay() for rank in engine_ranks}
+        self._world = world
+        self._loop = loop
+        self._pool = pool
+        self.relays = {rank: Relay() for rank in engine_ranks} if world.rank == 0 else {}
         self._results: SimpleQueue[tuple[int, Any]] = SimpleQueue()
 
     def exchange(self) -> None:
@@ -52,11 +66,10 @@ class Switchboard:
             parcels[rank] = _drain(relay.outbox)
         for rank, parcel in enumerate(self._world.exchange(parcels)):
             for number, content in parcel:
-                if self._world.rank:
-                    self._loop.submit(self._answer(number, content))
+                if self._world.rank == 0:
+                    self.relays[rank].finish(number, content)
                 else:
-                    future = self.relays[rank].pending.pop(number)
-                    future.set_exception(content) if isinstance(content, Exception) else future.set_result(content)
+                    self._loop.submit(self._answer(number, content))
 
     async def _answer(self, number: int, request: Request) -> None:
         try:

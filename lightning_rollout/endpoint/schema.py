@@ -11,6 +11,8 @@ MAX_REWARD = 1e12  # its square, in a gradient's norm, must fit fp32
 
 
 def _refused(*harmless: Any) -> Any:
+    """A validator for a field that would change the distribution. It passes only None and the `harmless` values."""
+
     def check(value: Any) -> Any:
         if value is not None and value not in harmless:
             raise ValueError("this is not supported, since training needs samples of the model's own distribution")
@@ -59,12 +61,14 @@ class _Message(BaseModel):
     thinking: str | None = None
 
     def for_model(self) -> dict[str, Any]:
-        """An image leaves here as bytes, so that nothing in a request is ever taken for a path."""
+        """The message as a dict. An image is decoded to bytes here, so nothing in a request is taken for a path."""
         message = self.model_dump(exclude_none=True)
         message.setdefault("content", "")
-        for part in message["content"] if isinstance(self.content, list) else ():
-            if part["type"] == "image_url":
-                part |= {"type": "image", "image": from_data_url(part.pop("image_url")["url"])}
+        if isinstance(self.content, list):
+            for part in message["content"]:
+                if part["type"] == "image_url":
+                    url = part.pop("image_url")["url"]
+                    part.update(type="image", image=from_data_url(url))
         return message
 
 
@@ -83,7 +87,9 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Generation(BaseModel):
+class _CompletionRequest(BaseModel):
+    """The fields that chat and text requests share."""
+
     model: str = "policy"
     n: Annotated[int, BeforeValidator(lambda value: 1 if value is None else value), Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -101,14 +107,18 @@ class Generation(BaseModel):
     top_logprobs: Literal[0] | None = None
 
 
-class Chat(Generation):
+class Chat(_CompletionRequest):
+    """The body of /v1/chat/completions."""
+
     messages: Annotated[list[_Message], Field(min_length=1)]
     tools: list[_Tool] | None = None
     tool_choice: Annotated[Any, _refused("auto", "none", "required")] = None
     logprobs: bool | None = None
 
 
-class Text(Generation):
+class Text(_CompletionRequest):
+    """The body of /v1/completions."""
+
     prompt: Annotated[str, Field(min_length=1)] | Annotated[list[StrictInt], Field(min_length=1)]
     logprobs: Literal[0, 1] | None = None
     echo: Literal[False] | None = None
@@ -120,6 +130,8 @@ _Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) i
 
 
 class Feedback(BaseModel):
+    """The body of /feedback."""
+
     reward: Annotated[FiniteFloat, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
     msg_ids: Annotated[list[str], Field(min_length=1, max_length=1024)]
     task_id: Annotated[_Name, Field(max_length=1024)]
@@ -127,4 +139,6 @@ class Feedback(BaseModel):
 
 
 class Commit(BaseModel):
+    """The body of /commit."""
+
     task_ids: Annotated[list[_Name], Field(max_length=4096)] | None = None

@@ -42,7 +42,7 @@ _EPISODES = Table(
     Column("group_id", BigInteger, index=True),
     Column("taken_at", Double, index=True),
 )
-_COUNTERS = ("calls", "episodes", "groups")  # of all there ever were, so that no number is given twice
+_COUNTERS = ("calls", "episodes", "groups")  # totals that include what was pruned, so that no number is given twice
 
 
 class StoredGroup(NamedTuple):
@@ -52,16 +52,25 @@ class StoredGroup(NamedTuple):
 
 
 class Store:
-    """For one thread at a time. A change is on disk when its method returns."""
+    """The endpoint's database. Feedback makes an episode of calls, and a commit makes a group of episodes.
+
+    Use it from one thread at a time. A change is on disk when its method returns. The run that opened the database
+    last owns it, and an earlier run's next use raises `StoreError`.
+
+    Args:
+        url: An SQLAlchemy URL.
+        vocabulary: Identifies the tokenizer. A store that was made with another is refused.
+        step: If given, the calls that are already stored count as sampled before this step.
+    """
 
     def __init__(self, url: str, vocabulary: str, step: int | None = None) -> None:
-        """`vocabulary` identifies the tokenizer. All that is stored already counts as sampled before `step`."""
         self._step = step
         try:
             self._engine = sql.create_engine(url, pool_pre_ping=True, hide_parameters=True)
         except (sql.exc.ArgumentError, ImportError) as error:
             raise InputError(f"The endpoint's `store` must be an SQLAlchemy URL with its driver: {error}") from error
-        self._name, self._owner = self._engine.url.render_as_string().partition("?")[0], secrets.token_hex(8)
+        self._name = self._engine.url.render_as_string().partition("?")[0]
+        self._owner = secrets.token_hex(8)
         with self._transaction(owned=False) as database:
             if self._engine.dialect.name == "sqlite":
                 database.exec_driver_sql("PRAGMA journal_mode=WAL")
@@ -81,23 +90,28 @@ class Store:
         self.id: str = facts["id"]
 
     def add_calls(self, calls: Sequence[tuple[str, Completion, str]]) -> None:
-        """Each with its id and its text."""
-        now = max(time.time(), math.nextafter(self._last_earlier_call, math.inf))  # an earlier run had another clock
-        rows = [{"id": name, "made_at": now, "content": _dump(*content)} for name, *content in calls]
+        """Stores calls, each given as its id, its completion and its text."""
+        # An earlier run's clock may have been ahead, and `take` tells its calls from ours by their time.
+        now = max(time.time(), math.nextafter(self._last_earlier_call, math.inf))
+        rows = [
+            {"id": call_id, "made_at": now, "content": _dump(completion, text)} for call_id, completion, text in calls
+        ]
         with self._transaction() as database:
             database.execute(_CALLS.insert(), rows)
             _count(database, "calls", len(rows))
 
     def add_feedback(self, reward: float, call_ids: list[str], task: str, run: str) -> None:
-        """Those calls become one episode. If any cannot, nothing changes."""
+        """Makes one episode of those calls. If any is unknown or already rewarded, nothing changes."""
         with self._transaction() as database:
             plausible = [name for name in call_ids if name.isascii() and name.isprintable()]
             query = sql.select(_CALLS.c.id, _CALLS.c.episode).where(_CALLS.c.id.in_(plausible))
             found = dict(database.execute(query).tuples().all())
-            if unknown := [name for name in call_ids if name not in found]:
+            unknown = [name for name in call_ids if name not in found]
+            if unknown:
                 hint = "With n above 1, a choice's id is '<id>:<index>'."
                 raise Refusal(404, f"No call is known as {unknown!r:.2000}. {hint}", "unknown_msg_ids", "msg_ids")
-            if repeated := [name for name, times in Counter(call_ids).items() if times > 1 or found[name]]:
+            repeated = [name for name, times in Counter(call_ids).items() if times > 1 or found[name]]
+            if repeated:
                 raise Refusal(409, f"{repeated} would be rewarded twice.", "repeated_msg_ids", "msg_ids")
             number = _count(database, "episodes", 1)
             # As JSON, since PostgreSQL's text cannot hold every character.
@@ -115,18 +129,24 @@ class Store:
             groups: dict[str, list[int]] = defaultdict(list)
             for number, task in database.execute(query.order_by(_EPISODES.c.id)):
                 groups[task].append(number)
-            if unknown := [task for task in tasks or () if json.dumps(task) not in groups]:
+            unknown = [task for task in tasks or () if json.dumps(task) not in groups]
+            if unknown:
                 raise Refusal(404, f"No feedback is waiting for {unknown!r:.2000}.", "unknown_task_ids", "task_ids")
             if groups:
-                first = _count(database, "groups", len(groups)) - len(groups) + 1
+                last_group = _count(database, "groups", len(groups))
                 rows = [
-                    {"episode": one, "group_id": at} for at, own in enumerate(groups.values(), first) for one in own
+                    {"episode": episode, "group_id": group_id}
+                    for group_id, episodes in enumerate(groups.values(), start=last_group - len(groups) + 1)
+                    for episode in episodes
                 ]
                 database.execute(_EPISODES.update().where(_EPISODES.c.id == sql.bindparam("episode")), rows)
         return list(map(len, groups.values()))
 
     def take(self, after: int, count: int) -> list[StoredGroup]:
-        """The next `count` groups, or none if there are fewer. They stay, for a run that resumes from before."""
+        """The `count` groups after the number `after`, or none if there are fewer.
+
+        They stay in the store, for a run that resumes from an earlier checkpoint.
+        """
         with self._transaction() as database:
             waiting = sql.select(_EPISODES.c.group_id).where(_EPISODES.c.group_id > after).distinct()
             numbers = database.scalars(waiting.order_by(_EPISODES.c.group_id).limit(count)).all()
@@ -141,33 +161,41 @@ class Store:
             for row in database.execute(query.where(chosen).order_by(_EPISODES.c.id, _CALLS.c.turn)):
                 if row.id not in episodes:
                     episodes[row.id] = Episode(
-                        [], "", {"feedback": row.reward}, {"run_id": json.loads(row.run)}, row.reward
+                        turns=[],
+                        text="",
+                        scores={"feedback": row.reward},
+                        extras={"run_id": json.loads(row.run)},
+                        reward=row.reward,
                     )
                     group = groups.setdefault(row.group_id, StoredGroup(row.group_id, json.loads(row.task), []))
                     group.episodes.append(episodes[row.id])
-                turn, episodes[row.id].text = _load(row.content)
+                turn, text = _load(row.content)
                 if self._step is not None and row.made_at <= self._last_earlier_call:
                     turn = _from_before(turn, self._step)
                 episodes[row.id].turns.append(turn)
+                episodes[row.id].text = text
         return [groups[number] for number in numbers]
 
     def counts(self, after: int) -> dict[str, int]:
-        """`after` is the last group that was taken."""
+        """The store's figures for /metrics. `after` is the number of the last group that was taken."""
+        is_ready = _EPISODES.c.group_id > after
+        episodes = sql.select(sql.func.count()).select_from(_EPISODES)
+        ready_calls = episodes.join(_CALLS, _CALLS.c.episode == _EPISODES.c.id).where(is_ready)
+        ready_groups = sql.select(sql.func.count(_EPISODES.c.group_id.distinct())).where(is_ready)
+        uncommitted = episodes.where(_EPISODES.c.group_id.is_(None))
         with self._transaction() as database:
-            ready, episodes = _EPISODES.c.group_id > after, sql.select(sql.func.count()).select_from(_EPISODES)
             return {
-                "total_experience_count": _count(database, "calls", 0),
-                "ready_experience_count": database.scalar(
-                    episodes.join(_CALLS, _CALLS.c.episode == _EPISODES.c.id).where(ready)
-                ),
-                "ready_group_count": database.scalar(
-                    sql.select(sql.func.count(_EPISODES.c.group_id.distinct())).where(ready)
-                ),
-                "uncommitted_episode_count": database.scalar(episodes.where(_EPISODES.c.group_id.is_(None))),
+                "total_experience_count": int(_get(database, "calls")),
+                "ready_experience_count": database.scalar(ready_calls),
+                "ready_group_count": database.scalar(ready_groups),
+                "uncommitted_episode_count": database.scalar(uncommitted),
             }
 
     def prune(self, seconds: float, last_trained: int) -> None:
-        """A reward that has not been trained on stays, however old."""
+        """Deletes the unrewarded calls and the trained groups that are older than `seconds`.
+
+        A reward that has not been trained on stays, however old.
+        """
         cutoff = time.time() - seconds
         old = (_EPISODES.c.taken_at < cutoff) & (_EPISODES.c.group_id <= last_trained)
         with self._transaction() as database:
@@ -190,7 +218,10 @@ class Store:
 
 
 def _from_before(turn: Completion, step: int) -> Completion:
-    """Another run's steps count other weights, so its tokens are never fresh, and its routing is not ours."""
+    """Marks a turn that an earlier run sampled as stale at `step`.
+
+    That run's versions count other weights, and its choices of experts are of no use to this one.
+    """
     resumed = tuple((start, min(version, step - 1)) for start, version in turn.resumed)
     return replace(turn, version=min(turn.version, step - 1), resumed=resumed, routed_experts=None)
 
@@ -204,13 +235,14 @@ def _set(database: Any, name: str, value: object) -> None:
 
 
 def _count(database: Any, name: str, more: int) -> int:
+    """Adds to one of the `_COUNTERS`, and returns the new total."""
     total = int(_get(database, name)) + more
     if more:
         _set(database, name, total)
     return total
 
 
-def _dump(completion: Any, text: Any) -> str:
+def _dump(completion: Completion, text: str) -> str:
     plain = ("token_ids", "logprobs", "finish_reason", "version", "engine", "resumed")
     content = {name: getattr(completion, name) for name in plain} | {"prompt_ids": list(completion.prompt_ids)}
     if completion.routed_experts is not None:
@@ -227,9 +259,11 @@ def _dump(completion: Any, text: Any) -> str:
 
 def _load(stored: str) -> tuple[Completion, str]:
     content = json.loads(stored)
-    text, content["resumed"] = content.pop("text"), tuple(map(tuple, content["resumed"]))
+    text = content.pop("text")
+    content["resumed"] = tuple(map(tuple, content["resumed"]))
     if "routed_experts" in content:
         content["routed_experts"] = np.array(content["routed_experts"])
     if images := content.get("images"):
-        content["images"] = Images(**images | {"files": tuple(map(base64.b64decode, images["files"]))})
+        images["files"] = tuple(map(base64.b64decode, images["files"]))
+        content["images"] = Images(**images)
     return Completion(**content), text

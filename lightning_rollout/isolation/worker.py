@@ -17,11 +17,15 @@ _PR_SET_PDEATHSIG = 1
 
 
 def framed(message: bytes) -> bytes:
+    """The message with its length before it."""
     return HEADER.pack(len(message)) + message
 
 
-def _answer(job: bytes, replies: BinaryIO) -> bytes:
-    """Says when it is ready to call the function, so that imports do not count towards a time limit."""
+def _answer(call: bytes, replies: BinaryIO) -> bytes:
+    """Runs a pickled call, and returns its result, its calls of the hooks and its error, pickled.
+
+    It first sends an empty reply once the call is unpickled, so that imports do not count towards a time limit.
+    """
     logged: list[Any] = []
 
     def log(hook: str, *args: Any, **kwargs: Any) -> None:
@@ -29,7 +33,7 @@ def _answer(job: bytes, replies: BinaryIO) -> bytes:
 
     try:
         try:
-            function, arguments, hooks = pickle.loads(job)
+            function, arguments, hooks = pickle.loads(call)
         finally:
             replies.write(framed(b""))
             replies.flush()
@@ -40,11 +44,14 @@ def _answer(job: bytes, replies: BinaryIO) -> bytes:
 
 
 def serve(descriptor: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    """Answers the calls that come over a socket, until it closes."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # die with the trainer
     os.set_inheritable(descriptor, False)
-    with open(descriptor, "rb") as jobs, open(descriptor, "wb", closefd=False) as replies:
-        while header := jobs.read(HEADER.size):
-            replies.write(framed(_answer(jobs.read(*HEADER.unpack(header)), replies)))
+    with open(descriptor, "rb") as calls, open(descriptor, "wb", closefd=False) as replies:
+        while header := calls.read(HEADER.size):
+            (size,) = HEADER.unpack(header)
+            reply = _answer(calls.read(size), replies)
+            replies.write(framed(reply))
             replies.flush()
 
 

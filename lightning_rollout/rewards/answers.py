@@ -8,24 +8,30 @@ ANSWER_COLUMNS = ("ground_truth", "label", "reward_model", "solution")  # in ver
 
 
 def answer_column(columns: Collection[str]) -> str | None:
-    """Failing "answer", another trainer's column for it, if only one of those is there."""
+    """The column of answers: "answer", or else the only one of `ANSWER_COLUMNS` that is there."""
     found = ["answer"] if "answer" in columns else [column for column in ANSWER_COLUMNS if column in columns]
     return found[0] if len(found) == 1 else None
 
 
 def answer_of(row: Mapping[str, Any]) -> Any:
-    value = row[column] if (column := answer_column(row)) else None
-    return value.get("ground_truth") if column == "reward_model" and isinstance(value, Mapping) else value
+    """A row's gold answer, or None if it has no column for one."""
+    column = answer_column(row)
+    if column is None:
+        return None
+    value = row[column]
+    if column == "reward_model" and isinstance(value, Mapping):
+        return value.get("ground_truth")
+    return value
 
 
 def accepted_answers(answer: Any) -> list[str]:
-    """As text. There are none for an answer that is missing: None, NaN or blank."""
+    """The texts that count as the answer. There are none for an answer that is missing: None, NaN or blank."""
     answer = answer.tolist() if hasattr(answer, "tolist") else answer
     if isinstance(answer, list | tuple):
         return [text for one in answer for text in accepted_answers(one)]
     if answer is None or answer != answer:
         return []
-    if isinstance(answer, float) and answer.is_integer():  # as a column of whole numbers with a gap is stored
+    if isinstance(answer, float) and answer.is_integer():  # a column of whole numbers with a gap is stored as floats
         return [f"{answer:.0f}" if abs(answer) < 2**53 else str(answer), str(answer)]
     text = str(answer).strip()
     if text.startswith(('["', "['")):  # a list in a table's cell
@@ -37,14 +43,15 @@ def accepted_answers(answer: Any) -> list[str]:
 
 
 def whole_text(completion: Any) -> str:
-    """Of a completion in either of TRL's forms: the last reply, with its thinking in `<think>` tags."""
+    """The last reply, with its thinking in `<think>` tags. `completion` is text or messages."""
     if isinstance(completion, str):
         return completion
     reply = completion[-1]
     thinking = reply.get("reasoning_content") or reply.get("thinking")
-    return (f"<think>\n{thinking}\n</think>\n\n" if thinking else "") + str(reply.get("content") or "")
+    content = str(reply.get("content") or "")
+    return f"<think>\n{thinking}\n</think>\n\n{content}" if thinking else content
 
 
 def final_text(completion: Any) -> str:
-    """What follows the thinking. That is nothing if the thinking never ends."""
+    """What follows the thinking in the last reply. It is empty if the thinking never ends."""
     return whole_text(completion).rpartition("</think>")[2].partition("<think>")[0].strip()

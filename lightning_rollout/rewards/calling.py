@@ -19,14 +19,26 @@ _ROWS_NAMED = 10
 
 
 class Reward:
-    """A TRL function: called once for each group, with a list for every argument."""
+    """A reward function, and how to call it. Subclasses call other kinds of function.
 
+    This class calls it as TRL does: once for each group, with a list for every argument.
+    """
+
+    # The arguments that it may take beside the row's columns.
     supplied: tuple[str, ...] = (
-        *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "environments"),
+        "prompts",
+        "completions",
+        "completion_ids",
+        "trainer_state",
+        "log_metric",
+        "log_extra",
+        "environments",
     )
 
     def __init__(self, name: str, func: Callable[..., Any], weight: float) -> None:
-        self.name, self.func, self.weight = name, func, weight
+        self.name = name
+        self.func = func
+        self.weight = weight
         self.source: str | None = None  # the one data set that it scores, if not all
         self._parameters = dict(inspect.signature(func).parameters)
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
@@ -37,25 +49,29 @@ class Reward:
         return self.source in (None, source)
 
     def check(self, columns: Sequence[str], source: str, rows: Rows | None = None) -> None:
+        """Raises `InputError` if the function needs an argument that the data set `source` cannot give."""
+        available = [*self.supplied, *columns]
+        if answer_column(columns):
+            available.append("answer")
         for name, parameter in self._parameters.items():
-            if parameter.default is not parameter.empty or parameter.kind in (
-                parameter.VAR_POSITIONAL,
-                parameter.VAR_KEYWORD,
-            ):
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if is_variadic or parameter.default is not parameter.empty:
                 continue
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 raise InputError(
                     f"Reward {self.name!r} is called with keywords, so {name!r} cannot be positional-only."
                 )
-            if name not in (*self.supplied, *columns, answer_column(columns) and "answer"):
+            if name not in available:
+                hint = " `answer_key` names the column that holds the answers." if name == "answer" else ""
                 raise InputError(
                     f"Reward {self.name!r} needs {name!r}, which is neither a column of {source} ({list(columns)}) "
-                    f"nor one of {list(self.supplied)}.{did_you_mean(name, [*columns, *self.supplied])}"
-                    + (" `answer_key` names the column that holds the answers." if name == "answer" else "")
+                    f"nor one of {list(self.supplied)}.{did_you_mean(name, [*columns, *self.supplied])}{hint}"
                 )
 
     def calls(self, group: Group, trainer_state: Any) -> Calls:
-        episodes, prompt = group.episodes, group.prompt
+        """The calls that score a group: for each, its episodes and its arguments."""
+        episodes = group.episodes
+        prompt = group.prompt
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for episode, value in zip(episodes, values, strict=True):
@@ -77,6 +93,7 @@ class Reward:
         return [(episodes, self._wanted(arguments))]
 
     def scores(self, result: Any, episodes: list[Episode], group: Group) -> list[float | None]:
+        """Reads one score for each episode from a call's result, or raises `RewardError`."""
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != len(episodes):
             raise RewardError(
@@ -86,9 +103,13 @@ class Reward:
         return [self._score(value, group) for value in values]
 
     def _wanted(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        options = getattr(self.func, "keywords", ())  # a column must not replace what `partial` has bound
-        wanted = (name for name in arguments if (self._takes_any or name in self._parameters) and name not in options)
-        return {name: arguments[name] for name in wanted}
+        """Those arguments that the function takes."""
+        bound = getattr(self.func, "keywords", ())  # a column must not replace what `partial` has bound
+        return {
+            name: value
+            for name, value in arguments.items()
+            if (self._takes_any or name in self._parameters) and name not in bound
+        }
 
     def _score(self, value: Any, group: Group) -> float | None:
         if value is None:
@@ -103,10 +124,11 @@ class Reward:
 
 
 class BuiltinReward(Reward):
-    """It always sees where the thinking is, which TRL's form of a completion does not show."""
+    """A built-in reward. It gets the last reply as text with `<think>` tags, so it can always find the thinking."""
 
     def calls(self, group: Group, trainer_state: Any) -> Calls:
-        row, episodes = group.prompt.columns, group.episodes
+        row = group.prompt.columns
+        episodes = group.episodes
         named = {name: value for name, value in row.items() if name in self._parameters}
         if self._needs_answer:
             named["answer"] = answer_of(row)
@@ -116,6 +138,8 @@ class BuiltinReward(Reward):
 
 
 class MathReward(BuiltinReward):
+    """The "math" reward, which warns before the run of answers that it cannot read."""
+
     def check(self, columns: Sequence[str], source: str, rows: Rows | None = None) -> None:
         super().check(columns, source)
         answers = {index: answer_of(row) for index, row in (rows or {}).items()}
@@ -159,7 +183,7 @@ class VerlReward(Reward):
 
     def check(self, columns: Sequence[str], source: str, rows: Rows | None = None) -> None:
         super().check(columns, source)
-        has_truth = {"reward_model", "ground_truth"} & set(columns) or answer_column(columns)
+        has_truth = "reward_model" in columns or "ground_truth" in columns or answer_column(columns) is not None
         if self._parameters.keys() & {"ground_truth", "ground_truths"} and not has_truth:
             raise InputError(
                 f"Reward {self.name!r} needs a 'reward_model', 'ground_truth' or 'answer' column, "
@@ -197,7 +221,8 @@ class VerlBatchReward(VerlReward):
 
     def calls(self, group: Group, trainer_state: Any) -> Calls:
         each = [_verl_arguments(group, episode) for episode in group.episodes]
-        return [(group.episodes, self._wanted({f"{name}s": [one[name] for one in each] for name in each[0]}))]
+        as_lists = {f"{name}s": [arguments[name] for arguments in each] for name in each[0]}
+        return [(group.episodes, self._wanted(as_lists))]
 
     scores = Reward.scores
 

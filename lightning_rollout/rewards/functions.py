@@ -27,7 +27,7 @@ RewardWeights = Sequence[float] | Mapping[str, Sequence[float]]
 
 
 def make_rewards(funcs: RewardFuncs | None, weights: RewardWeights | None) -> list[Reward]:
-    """For all data sets, or from mappings for each set by its name."""
+    """Makes the rewards of `reward_funcs` and `reward_weights`. Both may be mappings by the name of a data set."""
     if not isinstance(funcs, Mapping):
         if isinstance(weights, Mapping):
             raise InputError("`reward_weights` can name data sets only if `reward_funcs` does.")
@@ -37,7 +37,8 @@ def make_rewards(funcs: RewardFuncs | None, weights: RewardWeights | None) -> li
     rewards = []
     for source, own in funcs.items():
         for reward in _rewards(own, (weights or {}).get(source)):
-            reward.name, reward.source = f"{source}/{reward.name}", source
+            reward.name = f"{source}/{reward.name}"
+            reward.source = source
             rewards.append(reward)
     return rewards
 
@@ -55,15 +56,22 @@ def _rewards(funcs: RewardFunc | Sequence[RewardFunc], weights: Sequence[float] 
         if not callable(func):
             raise InputError(f"A reward must be a function or a name, not {entry!r}.")
         plain = func.func if isinstance(func, partial) else func
-        name = next((short for short, builtin in BY_NAME.items() if builtin is plain), None)
-        name = name or getattr(plain, "__name__", type(plain).__name__).strip("<>")
+        name = _name_of(plain)
         if name in rewards or name == WORKFLOW_SCORE:
             name = f"{name}_{len(rewards) + 1}"
         rewards[name] = _kind(plain)(name, func, weight)
     return list(rewards.values())
 
 
+def _name_of(func: Callable[..., Any]) -> str:
+    for short_name, builtin in BY_NAME.items():
+        if builtin is func:
+            return short_name
+    return getattr(func, "__name__", type(func).__name__).strip("<>")
+
+
 def _kind(func: Callable[..., Any]) -> type[Reward]:
+    """The class that knows how to call the function, by what it is and what its parameters are named."""
     if any(func is builtin for builtin in BY_NAME.values()):
         return MathReward if func is math_answer else BuiltinReward
     if getattr(func, "reads_conversation", False):
@@ -71,7 +79,9 @@ def _kind(func: Callable[..., Any]) -> type[Reward]:
     parameters = inspect.signature(func).parameters
     if "solution_strs" in parameters:
         return VerlBatchReward
-    return VerlReward if "completions" not in parameters and parameters.keys() & VERL_RESPONSES else Reward
+    if "completions" not in parameters and parameters.keys() & VERL_RESPONSES:
+        return VerlReward
+    return Reward
 
 
 def _find(name: str) -> Any:

@@ -26,19 +26,28 @@ _SCORE = re.compile(
     r"score\W{0,6}?[:=][\s*_\"'`\[(]{0,4}(\d+(?:\.\d+)?)(?:[\s*]*(?:/|out of)\s*10)?[^\w%]*\Z", re.IGNORECASE
 )
 _TOO_LONG = re.compile(r"answered 4\d\d.*(?:context.(?:length|size|window)|max_model_len|too long)", re.I | re.DOTALL)
-_CUTS, _KEPT_BY_A_CUT = 16, 0.7
+_CUTS = 16  # how often a request that is too long is shortened
+_KEPT_BY_A_CUT = 0.7
 
 
 class Judge(Service):
-    """Gives the judge's score from 0 to 1. A call fails if the verdict does not end with one.
+    """A reward that asks a language model on an OpenAI-compatible server to grade each episode.
+
+    The model is asked for a score from 0 to 10, and the reward is a tenth of it. A call fails if the verdict does not
+    end with a score.
 
     Args:
         url: The server's base URL.
         model: By default, the first that the server lists.
         rubric: What makes a response good.
         api_key_env: The environment variable that holds the key.
-        max_requests: At once, from each rank.
+        max_requests: How many requests each rank makes at once.
         options: Other fields of the request.
+
+    Example::
+
+        judge = Judge("http://localhost:8000/v1", rubric="A good response is polite and brief.")
+        rollout = RolloutCallback(reward_funcs=judge)
     """
 
     __name__ = "judge"
@@ -57,14 +66,17 @@ class Judge(Service):
         require_count("max_requests", max_requests)
         if "api_key" in options:
             raise InputError("Put the key in an environment variable, and give its name as `api_key_env`.")
-        self._client, self._model, self.max_calls = HttpClient(url, api_key_env), model, max_requests
+        self._client = HttpClient(url, api_key_env)
+        self._model = model
+        self.max_calls = max_requests
         self._instructions = _INSTRUCTIONS.format(rubric=rubric)
         self._options = {"temperature": 0, "max_completion_tokens": 1024} | options
 
     @override
     def start(self, context: RunContext) -> None:
         self._loop = context.loop
-        self._model = self._model or context.loop.submit(with_retries(self._client.first_model)).result()["id"]
+        if not self._model:
+            self._model = context.loop.submit(with_retries(self._client.first_model)).result()["id"]
 
     @override
     def close(self) -> None:
@@ -101,19 +113,21 @@ class Judge(Service):
         return score / 10
 
     async def _verdict(self, material: dict[str, Any], log_metric: Callable[[str, float], None]) -> Any:
-        """Only the server knows its tokens, so the longest texts are cut until it takes them."""
-        shown, longest = material, len(as_json(material))
+        """Asks the judge. While the server finds the request too long, it cuts the longest texts and asks again."""
+        shown = material
+        longest = len(as_json(material))
         for cuts in count():
             messages = [{"role": "system", "content": self._instructions}, {"role": "user", "content": as_json(shown)}]
             body = self._options | {"model": self._model, "messages": messages}
             try:
-                (choice,) = (await with_retries(partial(self._client.call, "chat/completions", body)))["choices"]
+                response = await with_retries(partial(self._client.call, "chat/completions", body))
             except EngineError as error:
                 if cuts == _CUTS or not _TOO_LONG.search(str(error)):
                     raise
                 longest = int(longest * _KEPT_BY_A_CUT)
                 shown = _shortened(material, longest)
             else:
+                (choice,) = response["choices"]
                 log_metric("rewards/judge/shortened", cuts > 0)
                 return choice
 
@@ -123,7 +137,7 @@ def _without_images(said: Any) -> Any:
 
 
 def _shortened(value: Any, longest: int) -> Any:
-    """Each text keeps its beginning and its end, where the task and the answer are."""
+    """Cuts the middle out of each text over `longest`. The task and the answer are at the two ends."""
     if isinstance(value, dict):
         return {key: _shortened(one, longest) for key, one in value.items()}
     if isinstance(value, list):

@@ -4,7 +4,6 @@ import re
 import threading
 from collections.abc import Mapping
 from fractions import Fraction
-from itertools import accumulate
 from typing import Any
 
 from lightning_rollout.rewards.answers import accepted_answers, final_text
@@ -19,7 +18,7 @@ _TINY = 1e-5  # math-verify takes all numbers for equal that are far below this
 
 
 def gold_answers(answer: Any) -> list[str]:
-    """Each is right. A worked solution gives its final answer."""
+    """The final answers that count as right. A worked solution is reduced to its final answer."""
     golds = []
     for text in accepted_answers(answer):
         gold = stated_answer(final_text(text)) or text
@@ -31,7 +30,7 @@ def gold_answers(answer: Any) -> list[str]:
 
 
 def is_right(reply: str, golds: list[str]) -> bool | None:
-    """None if that could not be decided in time, as for 9^9^9^9."""
+    """Whether the reply's final answer equals one of `golds`. None if that cannot be decided, as for 9^9^9^9."""
     from math_verify.errors import TimeoutException
 
     try:
@@ -45,13 +44,14 @@ def is_right(reply: str, golds: list[str]) -> bool | None:
 
 
 def unreadable_answers(answers: Mapping[int, Any]) -> list[int]:
-    """The keys of those that are missing, or neither mathematics nor words."""
+    """The keys of the answers that are missing, or are neither mathematics nor words."""
     from math_verify.errors import TimeoutException
 
     by_shape: dict[str, bool] = {}  # a parse takes milliseconds, and many answers differ only in their digits
 
     def is_readable(gold: str) -> bool:
-        if (shape := re.sub(r"\d", "1", gold)) not in by_shape:
+        shape = re.sub(r"\d", "1", gold)
+        if shape not in by_shape:
             latex = quantity(gold)[0]
             try:
                 by_shape[shape] = as_fraction(latex) is not None or bool(as_words(latex)) or _parse(latex) is not None
@@ -63,10 +63,10 @@ def unreadable_answers(answers: Mapping[int, Any]) -> list[int]:
 
 
 def _is_prose(text: str) -> bool:
-    outside = re.sub(r"\\[a-zA-Z]+(?:\{[^{}]*\})?", "", text[-_SEARCHED:])
-    return len(re.findall(r"\b[a-zA-Z]{2,}\b", outside)) >= 3 and bool(
-        re.search(r"[a-zA-Z]{2,}:? \W{0,3}[\d$]", outside)
-    )
+    """Whether it is a sentence around a number, and not a bare answer."""
+    outside_commands = re.sub(r"\\[a-zA-Z]+(?:\{[^{}]*\})?", "", text[-_SEARCHED:])
+    words = re.findall(r"\b[a-zA-Z]{2,}\b", outside_commands)
+    return len(words) >= 3 and bool(re.search(r"[a-zA-Z]{2,}:? \W{0,3}[\d$]", outside_commands))
 
 
 def _is_bare(text: str) -> bool:
@@ -78,7 +78,7 @@ def _is_bare(text: str) -> bool:
 
 
 def _unmarked_answer(text: str) -> str:
-    """By math-verify's search, which prefers what follows "answer" and then what comes last."""
+    """Finds an answer in prose by math-verify's search, which prefers what follows "answer", and then the last."""
     from math_verify import ExprExtractionConfig, parse
 
     text = re.sub(r"(?<![\w.$])-?\d+(?:\.\d+)?[eE][+-]?\d+(?!\w)", r"$\g<0>$", text[-_SEARCHED:])
@@ -87,11 +87,14 @@ def _unmarked_answer(text: str) -> str:
     text = re.sub(r"\$(-?[\d.]+) ?\\?%\$", r"\1%", text)
     found = parse(text, [_latex_config(), ExprExtractionConfig()], parsing_timeout=_seconds())
     answer = found[-1] if found and isinstance(found[-1], str) else ""
-    return answer + PERCENT if answer and re.search(rf"{re.escape(answer)} ?(?:\\?%|percent)\D*\Z", text) else answer
+    if answer and re.search(rf"{re.escape(answer)} ?(?:\\?%|percent)\D*\Z", text):
+        return answer + PERCENT
+    return answer
 
 
 def _equal(gold: str, given: str) -> bool:
-    (expected, unit), (actual, given_unit) = quantity(gold), quantity(given)
+    expected, unit = quantity(gold)
+    actual, given_unit = quantity(given)
     if unit and given_unit and unit != given_unit:
         return False
     if _same_value(expected, actual):
@@ -109,15 +112,19 @@ def _hundredth(latex: str) -> str:
 def _same_value(gold: str, given: str) -> bool:
     if as_text(gold) == as_text(given):
         return bool(gold)
-    words = [as_words(gold), as_words(given)]
-    if any(words):
-        return (words[0] or gold.lower()) == (words[1] or given.lower())
+    gold_words = as_words(gold)
+    given_words = as_words(given)
+    if gold_words or given_words:
+        return (gold_words or gold.lower()) == (given_words or given.lower())
     tolerance = _ROUNDING if _is_rounded(gold, given) else 0
-    first, second = as_fraction(gold), as_fraction(given)
+    first = as_fraction(gold)
+    second = as_fraction(given)
     if first is not None and second is not None:
         return abs(first - second) <= tolerance * min(abs(first), Fraction(1, 10))
-    if not tolerance:  # as floats, they would be compared to six decimals, and large ones by their rounding errors
-        gold, given = (re.sub(r"(\d*)\.(\d+)", _as_ratio, text) for text in (gold, given))
+    if not tolerance:
+        # Decimals become exact ratios: math-verify compares floats to six decimals only, and with rounding errors.
+        gold = re.sub(r"(\d*)\.(\d+)", _as_ratio, gold)
+        given = re.sub(r"(\d*)\.(\d+)", _as_ratio, given)
     return _same_expression(_parse(gold), _parse(given), float(tolerance))
 
 
@@ -143,12 +150,14 @@ def _same_expression(gold: Any, given: Any, tolerance: float) -> bool:
 
 
 def _is_confirmed(gold: Any, given: Any, tolerance: float) -> bool:
-    """math-verify accepts any equation that has the same solutions, and rounds small numbers to 0."""
+    """Catches math-verify's false matches: it accepts any equation with the same solutions, and rounds tiny numbers."""
     if getattr(gold, "is_Equality", False) and getattr(given, "is_Equality", False):
-        first, second = ((one.lhs - one.rhs).doit() for one in (gold, given))
+        first = (gold.lhs - gold.rhs).doit()
+        second = (given.lhs - given.rhs).doit()
         if not (gold.lhs.is_Symbol or (first / second).simplify().is_number):
             return False
-    expected, actual = _tiny_numbers(gold), _tiny_numbers(given)
+    expected = _tiny_numbers(gold)
+    actual = _tiny_numbers(given)
     pairs = zip(expected, actual, strict=False)
     return len(expected) == len(actual) and all(abs(a - b) <= abs(a) * (tolerance or 1e-12) for a, b in pairs)
 
@@ -165,10 +174,22 @@ def _tiny_numbers(expression: Any) -> list[Any]:
 def _parse(latex: str) -> Any:
     from math_verify import parse
 
-    if max(accumulate((sign in "({[") - (sign in ")}]") for sign in latex), default=0) > _DEEPEST_ANSWER:
+    if _bracket_depth(latex) > _DEEPEST_ANSWER:
         return None
     found = parse(f"$${latex}$$", [_latex_config()], "no_fallback", "first_match", _seconds(), raise_on_error=True)
     return found[0] if found else None
+
+
+def _bracket_depth(latex: str) -> int:
+    depth = 0
+    deepest = 0
+    for sign in latex:
+        if sign in "({[":
+            depth += 1
+            deepest = max(deepest, depth)
+        elif sign in ")}]":
+            depth -= 1
+    return deepest
 
 
 def _latex_config() -> Any:

@@ -18,7 +18,9 @@ from lightning_rollout.records import Messages, Schema
 
 
 class RewardModel:
-    """It reads the conversation in its own template, and loses the beginning of one that is too long for it.
+    """A reward that scores each conversation with a Hugging Face sequence classifier.
+
+    It reads the conversation in its own chat template, and loses the beginning of one that is too long for it.
 
     Args:
         name: A hub name or a folder.
@@ -26,6 +28,11 @@ class RewardModel:
             second. A model with one output gives that, unchanged.
         with_prompt: Whether it reads the prompt, or only the completion.
         batch_size: Texts in one pass.
+
+    Example::
+
+        sentiment = RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE")
+        rollout = RolloutCallback(reward_funcs=sentiment)
     """
 
     reads_conversation = True
@@ -33,7 +40,9 @@ class RewardModel:
     def __init__(
         self, name: str | os.PathLike[str], label: str | None = None, with_prompt: bool = True, batch_size: int = 8
     ) -> None:
-        self.name, self.with_prompt, self.batch_size = os.fspath(name), with_prompt, batch_size
+        self.name = os.fspath(name)
+        self.with_prompt = with_prompt
+        self.batch_size = batch_size
         self.__name__ = Path(name).name
         try:
             config = AutoConfig.from_pretrained(self.name)
@@ -53,11 +62,9 @@ class RewardModel:
 
     @cached_property
     def model(self) -> Any:
-        return (
-            AutoModelForSequenceClassification.from_pretrained(self.name, use_kernels=False)
-            .eval()
-            .requires_grad_(False)
-        )
+        """The classifier, which is loaded on first use."""
+        model = AutoModelForSequenceClassification.from_pretrained(self.name, use_kernels=False)
+        return model.eval().requires_grad_(False)
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -67,7 +74,8 @@ class RewardModel:
     def _max_length(self) -> int:
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0
         table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
-        if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa counts positions from there
+        padding = getattr(table, "padding_idx", None)
+        if padding is not None:  # RoBERTa counts positions from there
             positions -= padding + 1
         return int(min(self._tokenizer.model_max_length, positions if positions > 0 else 1 << 20))
 
@@ -79,25 +87,29 @@ class RewardModel:
         tools: list[Sequence[Schema]] | None = None,
     ) -> list[float]:
         conversations = zip(prompts, completions, tools or [()] * len(prompts), strict=True)
-        encoded, scores = [self._encode(*conversation) for conversation in conversations], []
+        encoded = [self._encode(prompt, completion, schemas) for prompt, completion, schemas in conversations]
+        scores: list[float] = []
         for start in range(0, len(encoded), self.batch_size):
-            batch = self._tokenizer.pad(
-                encoded[start : start + self.batch_size], self.batch_size > 1, return_tensors="pt"
-            )
+            texts = encoded[start : start + self.batch_size]
+            batch = self._tokenizer.pad(texts, padding=self.batch_size > 1, return_tensors="pt")
             logits = self.model(**batch.to(self.model.device)).logits.float()
-            scores += (logits if logits.shape[1] == 1 else logits.softmax(dim=1))[:, self._label].tolist()
+            values = logits if logits.shape[1] == 1 else logits.softmax(dim=1)
+            scores += values[:, self._label].tolist()
         return scores
 
     def _encode(self, prompt: Any, completion: Any, tools: Sequence[Schema]) -> Any:
-        tokenizer, said = self._tokenizer, prompt + completion if self.with_prompt else completion
+        tokenizer = self._tokenizer
+        said = prompt + completion if self.with_prompt else completion
         is_chat = not isinstance(said, str)
         if is_chat:
             said = [message | {"content": text_of(message["content"])} for message in read_messages(said)]
         if is_chat and tokenizer.chat_template:
             text = self._template.render(said, tools if self.with_prompt else (), finished=True)
             ids = encode_rendered(tokenizer, [text])[0].tolist()
-            kept = int(ids[:1] == [tokenizer.bos_token_id])  # it has never seen a text that begins otherwise
-            del ids[kept : kept + max(0, len(ids) - self._max_length)]
+            # Cut from the beginning, but after a BOS: the model has never seen a text without it.
+            start = 1 if ids[:1] == [tokenizer.bos_token_id] else 0
+            surplus = max(0, len(ids) - self._max_length)
+            del ids[start : start + surplus]
             return {"input_ids": ids, "attention_mask": [1] * len(ids)}
         text = said
         if is_chat:

@@ -55,14 +55,15 @@ _UNITS = tuple(
 
 
 def stated_answer(text: str) -> str | None:
-    """The last one that is boxed, follows `####` or stands in `<answer>` tags."""
+    """The last answer that is boxed, follows `####` or stands in `<answer>` tags. None if the text marks none."""
     if "<answer>" in text:
         tagged = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
         return stated_answer(tagged) or tagged
     marked = re.search(r"(?:^|\s)####[ \t]*([^\n#]*\S)\s*\Z", text)
     if marked and not _BOX.search(marked[1]) and (re.match(r"\W{0,3}\d", marked[1]) or not _BOX.search(text)):
         return marked[1]
-    boxes, end = list[str](), None
+    boxes: list[str] = []
+    end = None  # of the text that is left to search, from the back
     for box in reversed(list(_BOX.finditer(text))[-16:]):
         closed = box.end() if box["bare"] else _closing(text, box.end())
         if closed is None:
@@ -77,6 +78,7 @@ def stated_answer(text: str) -> str | None:
 
 
 def quantity(answer: str) -> Quantity:
+    """Splits an answer into its value, as normalised LaTeX, and the name of its unit."""
     text = answer
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)
@@ -86,12 +88,13 @@ def quantity(answer: str) -> Quantity:
         text = re.sub("[, ]", "", text)
     for word, exponent in _SCALES:
         if unit.startswith(word):
-            text, unit = rf"{text} \times 10^{{{exponent}}}", unit.removeprefix(word).strip()
+            text = rf"{text} \times 10^{{{exponent}}}"
+            unit = unit.removeprefix(word).strip()
     return text.replace(PERCENT, r"\times 0.01").strip(), _unit_name(unit)
 
 
 def as_fraction(latex: str) -> Fraction | None:
-    """Most answers are plain numbers, which need no algebra system."""
+    """The exact value of a plain number or fraction, or None. Most answers are such, and need no algebra system."""
     power = r"(?:\\times10\^\{([+-]?\d{1,3})\})?"
     text = re.sub(r"(?<!\d) | (?!\d)", "", latex) if len(latex) < 500 else ""
     if found := re.fullmatch(rf"([+-]?{_DIGITS}){power}", text):
@@ -101,7 +104,7 @@ def as_fraction(latex: str) -> Fraction | None:
 
 
 def as_words(latex: str) -> str | None:
-    """For an answer such as `\\text{east}` or `(B)`, whose letters are not factors."""
+    """The lower-case words of an answer such as `\\text{east}` or `(B)`, whose letters are not factors, or None."""
     text = _TEXT.sub(r"\1", latex).strip()
     if choice := re.fullmatch(r"\(\s*([A-Za-z])\s*\)", text):
         return choice[1].lower()
@@ -110,13 +113,18 @@ def as_words(latex: str) -> str | None:
 
 
 def as_text(latex: str) -> str:
+    """The answer without text commands and spaces, for a comparison of characters."""
     return re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", _TEXT.sub(r"\1", latex))
 
 
 def _closing(text: str, start: int) -> int | None:
+    """The place of the brace that closes the one before `start`."""
     depth = 1
     for brace in _BRACE.finditer(text, start):
-        depth += (brace[0] == "{") - (brace[0] == "}")
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
         if not depth:
             return brace.start()
     return None
@@ -131,13 +139,15 @@ def _without_unit(text: str) -> Quantity:
         return found[1], f"base {found[2]}"
     if text.count(PERCENT) == 1 and text.endswith(PERCENT):
         return text[:-1].strip(), PERCENT
-    if (whole := _TEXT.fullmatch(text)) and re.match(r"\W?\d", whole[1].strip()):
+    whole = _TEXT.fullmatch(text)
+    if whole and re.match(r"\W?\d", whole[1].strip()):
         text = whole[1].strip()
     power = r"(?:\s*\^\s*\{?-?\d\}?)?"
     written = re.search(rf"(?:{_TEXT.pattern}{power}[\s/]*){{1,4}}\Z", text[-200:])
-    if written and (value := text[: len(text) - len(written[0])].strip()) and value[-1] not in "=,+-^_(":
+    if written:
+        value = text[: len(text) - len(written[0])].strip()
         unit = _TEXT.sub(r"\1", written[0]).strip().lower()
-        if unit not in ("i", "e", *_NOT_UNITS):
+        if value and value[-1] not in "=,+-^_(" and unit not in ("i", "e", *_NOT_UNITS):
             return value, unit
     # Bare letters after a number may be variables, so they must be a word, or a known unit of two letters or more.
     if found := re.fullmatch(rf"(.*[\d}}°])( ?)((?:[A-Za-z][A-Za-z.]*{power}[ /]?){{1,6}})", text[-200:]):
@@ -155,10 +165,11 @@ def _is_function(word: str) -> bool:
 
 
 def _unit_name(unit: str) -> str:
+    """The name by which a unit is compared, with its power, such as "cm2". It is empty for a unit that is not known."""
     if unit.startswith("base "):
         return unit
     name = re.sub(r"[. ]|\^.*|\A(?:square|sq\b|cubic)", "", unit)
     singular = name.removesuffix("s") if len(name) > 2 else name
     known = next((names[0] for names in _UNITS if name in names or singular in names), "")
     power = "".join(re.findall(r"-?\d", re.sub(r"\Asq", "2", unit).replace("cubic", "3")))
-    return known and known + power
+    return known + power if known else ""

@@ -11,13 +11,15 @@ from typing import Any
 
 
 class OutOfTime(BaseException):
-    """Not an Exception, which a scorer might catch and turn into a score of 0."""
+    """A call ran past its time limit. It is no `Exception`, which a reward might catch and turn into a score of 0."""
 
 
 def call_with_time_limit(func: Callable[[], Any], seconds: float | None) -> Any:
+    """Calls `func`, and raises `OutOfTime` after `seconds`. Outside the main thread there is no limit."""
     if seconds is None or threading.current_thread() is not threading.main_thread():
         return func()
-    deadline, running = time.monotonic() + seconds, True
+    deadline = time.monotonic() + seconds
+    running = True
 
     def interrupt(*_: object) -> None:
         if running and time.monotonic() >= deadline:

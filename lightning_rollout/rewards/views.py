@@ -8,7 +8,7 @@ from lightning_rollout.rewards.answers import whole_text
 
 
 def trl_prompt(prompt: Prompt, episode: Episode) -> str | Messages:
-    """In the row's own form, with what an environment added."""
+    """The prompt as a TRL reward gets it: in the row's own form, with what an environment added."""
     if not prompt.content:
         return episode.prompt or []
     if isinstance(prompt.content, str):
@@ -17,7 +17,7 @@ def trl_prompt(prompt: Prompt, episode: Episode) -> str | Messages:
 
 
 def trl_completion(prompt: Prompt, episode: Episode) -> str | Messages:
-    """In the prompt's form, text or messages."""
+    """The completion as a TRL reward gets it: text after a text prompt, and otherwise messages."""
     if isinstance(prompt.content, str):
         return episode.text
     key = episode.trl_thinking_key or THINKING
@@ -29,21 +29,22 @@ def trl_completion(prompt: Prompt, episode: Episode) -> str | Messages:
 
 
 def verl_response(episode: Episode) -> str:
+    """The `solution_str` of a verl reward: all that followed the prompt, as text."""
     return episode.text if episode.response is None else episode.response
 
 
 def verl_turns(episode: Episode) -> int:
-    """The prompt, the replies, and what came between those."""
+    """verl's `num_turns`, which counts the prompt, each reply, and each observation between two replies."""
     return 2 * len(episode.turns)
 
 
 def last_reply(episode: Episode) -> str:
-    """With its thinking in `<think>` tags, even if the prompt opened it or other markers framed it."""
+    """The last reply, with its thinking in `<think>` tags even if the prompt opened it or other markers framed it."""
     return whole_text(_verbatim(episode, with_prefilled=True))
 
 
 def conversation(prompt: Prompt, episode: Episode) -> tuple[str, str] | tuple[Messages, Messages]:
-    """All that the policy read first, and all that followed. Both are text if it had no chat."""
+    """The prompt that the policy read, and all that followed it. Both are text if there was no chat."""
     read = episode.prompt or prompt.messages or prompt.content
     if isinstance(read, str):
         return read, episode.text
@@ -58,6 +59,10 @@ def _messages(episode: Episode) -> Messages:
 
 
 def _verbatim(episode: Episode, with_prefilled: bool) -> Messages:
+    """The messages, with `<think>` blocks back in the content exactly as they were sampled.
+
+    `with_prefilled` includes an opening tag that the prompt ended with.
+    """
     messages = [dict(message) for message in _messages(episode)]
     for place, (prefilled, text) in episode.verbatim.items():
         messages[place].pop(THINKING, None)

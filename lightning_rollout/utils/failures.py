@@ -9,45 +9,68 @@ _RECENT = 32  # a small rollout is judged together with those before it
 
 
 class Failures:
-    """
+    """Counts the outcomes of one kind of call. It warns of the first failures, and raises when there are too many.
+
     Args:
-        what: Such as "episodes".
-        outcome: What becomes of one that fails.
-        error: Raised when over `limit` of them fail, and at least `least`.
-        proven: If false, `least` applies only once one has succeeded.
+        what: Names the calls in messages, such as "episodes".
+        outcome: Says in the warning what becomes of those that fail.
+        error: The kind of error to raise.
+        max_ratio: The largest share of the calls that may fail.
+        min_failures: Fewer failures than this do not stop the run, once a call has succeeded.
+        known_to_work: Applies `min_failures` from the start, as if a call had succeeded.
     """
 
     def __init__(
-        self, what: str, outcome: str, error: type[RolloutError], limit: float, least: int, proven: bool = False
+        self,
+        what: str,
+        outcome: str,
+        error: type[RolloutError],
+        max_ratio: float,
+        min_failures: int,
+        known_to_work: bool = False,
     ) -> None:
-        self._what, self._outcome, self._error = what, outcome, error
-        self._limit, self._least, self._proven = limit, least, proven
-        self._new: deque[str | None] = deque()
+        self._what = what
+        self._outcome = outcome
+        self._error = error
+        self._max_ratio = max_ratio
+        self._min_failures = min_failures
+        self._known_to_work = known_to_work
+        self._new: deque[str | None] = deque()  # the outcomes since the last review
         self._recent: deque[str | None] = deque(maxlen=_RECENT)
-        self._total, self._warn_at = 0, 1
+        self._total = 0
+        self._warn_at = 1
 
     def note(self, failure: str | None) -> None:
-        """From any thread. None is a success."""
+        """Records one call, with the cause of its failure or None for a success. Any thread may call this."""
         self._new.append(failure)
 
     def review_early(self, running: int) -> None:
-        """Within a rollout, whose failures may come first. So those that are `running` count as successes."""
+        """Raises during a rollout, if too many calls have failed already.
+
+        Failures often end sooner than successes, so the calls that are still `running` count as successes.
+        """
         new = list(self._new)
         judged = [*self._recent, *new][-max(_RECENT, len(new)) :]
         causes = list(filter(None, judged))
-        is_telling = len(causes) == len(judged) or len(judged) >= _RECENT
-        if is_telling and len(causes) >= self._least and len(causes) > self._limit * (len(judged) + running):
+        has_evidence = len(causes) == len(judged) or len(judged) >= _RECENT
+        is_over_ratio = len(causes) > self._max_ratio * (len(judged) + running)
+        if has_evidence and is_over_ratio and len(causes) >= self._min_failures:
             raise self._too_many(len(causes), len(judged), causes[-1])
 
     def review(self) -> None:
+        """After a rollout: raises if too many calls failed, and otherwise warns each time the total grows tenfold."""
         new = [self._new.popleft() for _ in range(len(self._new))]
         self._recent.extend(new)
-        self._proven |= None in new
-        if not (causes := list(filter(None, new))):
+        if None in new:
+            self._known_to_work = True
+        causes = list(filter(None, new))
+        if not causes:
             return
+        self._total += len(causes)
         judged = new if len(new) >= _RECENT else self._recent
-        failed, self._total = sum(map(bool, judged)), self._total + len(causes)
-        if failed > self._limit * len(judged) and (failed >= self._least or not self._proven):
+        failed = sum(map(bool, judged))
+        is_over_ratio = failed > self._max_ratio * len(judged)
+        if is_over_ratio and (failed >= self._min_failures or not self._known_to_work):
             raise self._too_many(failed, len(judged), causes[0])
         if self._total >= self._warn_at:
             self._warn_at = 10 * self._total

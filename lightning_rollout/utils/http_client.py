@@ -7,13 +7,18 @@ from urllib.parse import urlsplit
 
 from lightning_rollout.errors import EngineError, EngineLostError, InputError, PassingError
 
-_PASSING = (408, 409, 429, 500, 502, 503, 504)
+_PASSING = (408, 409, 429, 500, 502, 503, 504)  # the statuses after which a request may succeed if it is made again
 _LONGEST_WAIT = 60.0
 CONTROL_SECONDS = 120.0  # for a call that generates nothing
 
 
 class HttpClient:
-    """For one event loop. `url` may end in /v1, and paths start from before that."""
+    """A client of one server, for use on one event loop.
+
+    Args:
+        url: The server's base URL, with or without /v1.
+        api_key_env: The environment variable that holds the key.
+    """
 
     def __init__(self, url: str, api_key_env: str | None) -> None:
         parts = urlsplit(url if isinstance(url, str) else "")
@@ -23,13 +28,15 @@ class HttpClient:
             raise InputError(f"A server's URL must begin with http:// or https://, not {url!r}.")
         if api_key_env is not None and not (api_key_env.isidentifier() and api_key_env.isupper()):
             raise InputError("`api_key_env` is the name of an environment variable, such as MY_KEY, and not the key.")
-        self.url, self._key_variable = url.rstrip("/"), api_key_env
+        self.url = url.rstrip("/")
+        self._key_variable = api_key_env
         self._session: Any = None
 
     async def call(self, path: str, body: Any = None, seconds: float | None = None) -> Any:
-        """A GET, or with a `body` a POST. A path without a leading slash is relative to the OpenAI routes.
+        """Makes a GET, or with a `body` a POST, and returns the JSON of the reply.
 
-        Without `seconds`, the caller must end the wait.
+        A path such as "/health" starts from the server's root, and one such as "models" from its OpenAI routes.
+        Without `seconds` there is no time limit.
         """
         import aiohttp
 
@@ -37,14 +44,12 @@ class HttpClient:
             # Servers drop an idle connection after 5 s, and one that is used just then would fail.
             self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3))
         key = os.environ.get(self._key_variable or "", "").strip()
-        api = self.url if urlsplit(self.url).path else f"{self.url}/v1"
-        url = self.url.removesuffix("/v1") + path if path.startswith("/") else f"{api}/{path}"
+        url = self._url_of(path)
+        method = "GET" if body is None else "POST"
         options = {"json": body, "timeout": aiohttp.ClientTimeout(seconds), "allow_redirects": False}
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
-            async with self._session.request(
-                "GET" if body is None else "POST", url, headers=headers, **options
-            ) as reply:
+            async with self._session.request(method, url, headers=headers, **options) as reply:
                 text = await reply.text(errors="replace")
         except aiohttp.ClientConnectorError as error:
             raise EngineLostError(f"{url} cannot be reached: {error.strerror}") from None
@@ -55,16 +60,27 @@ class HttpClient:
                 return json.loads(text) if text else None
             except ValueError:
                 pass
-        message = f"{url} answered {reply.status}: {(text.replace(key, '***') if key else text)[:500]}"
+        if key:
+            text = text.replace(key, "***")
+        message = f"{url} answered {reply.status}: {text[:500]}"
         if reply.status in _PASSING:
             wait = reply.headers.get("Retry-After", "")
             raise PassingError(message, min(float(wait), _LONGEST_WAIT) if wait.isdecimal() else 0.0)
         raise EngineError(message)
 
     async def first_model(self) -> dict[str, Any]:
-        return dict((await self.call("models", seconds=30))["data"][0])
+        """The first entry of the server's list of models."""
+        models = await self.call("models", seconds=30)
+        return dict(models["data"][0])
 
     async def close(self) -> None:
         if self._session:
-            session, self._session = self._session, None
+            session = self._session
+            self._session = None
             await session.close()
+
+    def _url_of(self, path: str) -> str:
+        if path.startswith("/"):
+            return self.url.removesuffix("/v1") + path
+        api = self.url if urlsplit(self.url).path else f"{self.url}/v1"
+        return f"{api}/{path}"

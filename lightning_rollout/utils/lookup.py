@@ -19,6 +19,8 @@ __path__: list[str] = []
 
 
 class _FolderFinder:
+    """Imports the package `USER_FILE` + a folder's path in hexadecimal, whose modules are that folder's files."""
+
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         encoded = name.removeprefix(USER_FILE)
@@ -33,26 +35,31 @@ sys.meta_path.append(_FolderFinder)
 
 
 def find(name: Any, kind: str) -> Any:
-    """`name` is "file.py:function" or "module:function". Anything but text is returned as it is."""
+    """Loads what "file.py:function" or "module:function" names. Anything but text is returned as it is.
+
+    `kind`, such as "reward", names it in the error.
+    """
     if not isinstance(name, str):
         return name
     place, _, function = name.rpartition(":")
     try:
-        return (
-            getattr(_load(Path(place).expanduser()), function) if place.endswith(".py") else pkgutil.resolve_name(name)
-        )
+        if place.endswith(".py"):
+            return getattr(_load(Path(place).expanduser()), function)
+        return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, OSError, ValueError) as error:
         raise InputError(f"The {kind} {name!r} could not be loaded: {error}") from error
 
 
 def is_async(function: Any) -> bool:
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    """Whether it is an async function, or an object whose `__call__` is one."""
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def _load(file: Path) -> Any:
-    """Once, so that tools and rewards from one file share its state."""
+    """Imports a file, and again only if it has changed, so that tools and rewards from one file share its state."""
     folder = str(file.resolve().parent)
-    name = f"{import_module(USER_FILE + os.fsencode(folder).hex()).__name__}.{file.stem}"
+    package = import_module(USER_FILE + os.fsencode(folder).hex())
+    name = f"{package.__name__}.{file.stem}"
     if folder not in sys.path:
         sys.path.append(folder)  # last, so that a `math_verify.py` there does not hide the library
     invalidate_caches()

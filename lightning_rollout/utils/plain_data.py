@@ -8,19 +8,21 @@ from typing import Any
 
 
 def described_arguments(variables: dict[str, Any], leave_out: Collection[str] = ()) -> dict[str, Any]:
-    """`variables` are the `locals()` of a constructor that has just begun."""
+    """A constructor's arguments as plain data. `variables` are its `locals()`, taken before it sets any others."""
     return {name: describe(one) for name, one in variables.items() if name not in ("self", "__class__", *leave_out)}
 
 
 def describe(value: Any) -> Any:
-    """An object appears by its name alone, since its fields may hold a key."""
+    """A value as plain data. Any other object appears by its name alone, since its fields may hold an API key."""
     if isinstance(value, Enum):
         return describe(value.value)
     for kind in (bool, int, float, str):
         if isinstance(value, kind):
             return kind(value)  # NumPy's subclasses would not load with `weights_only`
-    if value is None or isinstance(value, os.PathLike):
-        return value and os.fspath(value)
+    if value is None:
+        return None
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, Mapping):
         return {str(name): describe(one) for name, one in value.items()}
     if isinstance(value, list | tuple):

@@ -18,9 +18,10 @@ _LONGEST_ROLLOUT = timedelta(days=1)
 
 
 class Ranks:
-    """Some of a run's processes, or by default this one alone. All of them must make the same calls.
+    """A group of a run's processes, and the collectives between them. By default it is this process alone.
 
-    They talk over gloo: a rank that waited in NCCL would spin on a GPU where an engine is generating, and time out.
+    All of them must make the same calls in the same order. They talk over gloo: a rank that waited in NCCL would
+    spin on a GPU where an engine is generating, and time out.
     """
 
     def __init__(self, group: Any = None) -> None:
@@ -45,27 +46,31 @@ class Ranks:
         if self.size == 1:
             return list(parcels)
         pickled = [pickle.dumps(parcel) for parcel in parcels]
-        sending = [len(part) for part in pickled]
-        coming = [sizes[self.rank] for sizes in self.gather(sending)]
-        received = torch.empty(sum(coming), dtype=torch.uint8)
+        send_sizes = [len(part) for part in pickled]
+        receive_sizes = [sizes[self.rank] for sizes in self.gather(send_sizes)]
+        received = torch.empty(sum(receive_sizes), dtype=torch.uint8)
         sent = torch.from_numpy(np.frombuffer(bytearray().join(pickled), np.uint8))
-        distributed.all_to_all_single(received, sent, coming, sending, self._group)
-        return [pickle.loads(part.numpy().data) for part in received.split(coming)]
+        distributed.all_to_all_single(received, sent, receive_sizes, send_sizes, self._group)
+        return [pickle.loads(part.numpy().data) for part in received.split(receive_sizes)]
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Waits for all at the end of the block. One of this package's errors on one rank raises on each."""
+        """Waits for all ranks at the end of the block. If one raised a `RolloutError` in it, every rank raises."""
         try:
             yield
         except RolloutError as error:
-            self.gather((InputError if isinstance(error, InputError) else type(error), with_notes(error)))
+            # The others rebuild it from its message alone, which a subclass of InputError may not take.
+            kind = InputError if isinstance(error, InputError) else type(error)
+            self.gather((kind, with_notes(error)))
             raise
-        failures: list[Any] = self.gather(None)
-        for failure in filter(None, failures):
-            raise failure[0](f"On another rank: {failure[1]}")
+        outcomes: list[Any] = self.gather(None)
+        failures = [outcome for outcome in outcomes if outcome is not None]
+        if failures:
+            kind, message = failures[0]
+            raise kind(f"On another rank: {message}")
 
 
 @cache
 def _team(world: object, size: int) -> Ranks:
-    """`world` keeps the teams of a process group that was destroyed from being used again."""
+    """Makes the teams once. `world` is only part of the cache's key, so that a new process group gets new teams."""
     return Ranks(distributed.new_subgroups(size, timeout=_LONGEST_ROLLOUT, backend="gloo")[0])

@@ -19,24 +19,31 @@ def is_secret(name: Any) -> bool:
 
 
 def without_secrets(value: Any) -> Any:
-    """Of plain data. A config's reference to a variable stays."""
+    """A copy of plain data with "***" for keys and passwords. A config's `${...}` reference stays as it is."""
     if isinstance(value, Mapping):
         return {name: "***" if _holds_secret(name, one) else without_secrets(one) for name, one in value.items()}
     if isinstance(value, list):
         return list(map(without_secrets, value))
-    return _PASSWORD_IN_URL.sub(r"\1***", value) if isinstance(value, str) and "${" not in value else value
+    if isinstance(value, str) and "${" not in value:
+        return _PASSWORD_IN_URL.sub(r"\1***", value)
+    return value
 
 
 def move_secrets(override: str, environment: MutableMapping[str, str]) -> str:
-    """Returns a config's override that reads its secrets from `environment`, where it has put them."""
+    """Moves the secrets in a command-line override into `environment`, and returns an override that refers to them.
+
+    For example, `api_key=abc` becomes `api_key=${oc.env:ROLLOUT_SECRET_0}`.
+    """
 
     def moved(match: re.Match[str]) -> str:
         group = match.lastindex or 0
         if override.startswith("${", match.start(group)) or match[group].lower() in ("null", "true", "false"):
             return match[0]
-        variable = f"{_VARIABLE}{sum(name.startswith(_VARIABLE) for name in environment)}"
+        moved_so_far = sum(name.startswith(_VARIABLE) for name in environment)
+        variable = f"{_VARIABLE}{moved_so_far}"
         environment[variable] = match[group]
-        before, after = override[match.start() : match.start(group)], override[match.end(group) : match.end()]
+        before = override[match.start() : match.start(group)]
+        after = override[match.end(group) : match.end()]
         return f"{before}${{oc.env:{variable}}}{after}"
 
     return _IN_TEXT.sub(moved, override)

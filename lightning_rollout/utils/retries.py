@@ -13,7 +13,10 @@ _FIRST_DELAY = 0.25
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
-    """The waits are random, so that requests which failed together do not return together."""
+    """Awaits `attempt()`, up to `ATTEMPTS` times while it raises `PassingError`.
+
+    The waits are random, so that requests which failed together are not made again together.
+    """
     for number in range(ATTEMPTS - 1):
         try:
             return await attempt()

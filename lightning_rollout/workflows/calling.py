@@ -26,18 +26,25 @@ def _describe(function: Callable[..., Any]) -> dict[str, Any]:
     doc = inspect.getdoc(function) or ""
     summary, described, _ = parse_google_format_docstring(doc)
     names = [name for name in inspect.signature(function).parameters if name not in ("self", "cls")]
-    documented = wraps(function)(lambda: None)
-    if not summary or set(names) - described.keys():  # which Transformers would refuse
-        arguments = "".join(f"\n    {name}: {described.get(name, name)}" for name in names)
-        documented.__doc__ = f"{summary or function.__name__}\n\nArgs:{arguments}" if names else function.__name__
+    documented = wraps(function)(lambda: None)  # a stand-in, so that the user's docstring is not changed
+    # Transformers refuses a function without a summary, or with an argument that is not described.
+    if not summary or set(names) - described.keys():
+        if names:
+            arguments = "".join(f"\n    {name}: {described.get(name, name)}" for name in names)
+            documented.__doc__ = f"{summary or function.__name__}\n\nArgs:{arguments}"
+        else:
+            documented.__doc__ = function.__name__
     try:
         return dict(get_json_schema(documented))
-    except Exception as error:  # it has several kinds of its own
+    except Exception as error:  # Transformers raises several kinds of its own
         raise InputError(f"The tool {function.__name__!r} cannot be described: {error}") from error
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A sync function gets a thread of its own, so that one which hangs holds up neither the others nor the exit."""
+    """Calls a sync or async function without blocking the event loop.
+
+    A sync function gets a daemon thread of its own, so one that hangs holds up neither other calls nor the exit.
+    """
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
     outcome: Future[Any] = Future()
@@ -47,9 +54,9 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
-            # A future cannot hold the first, and the others would end the event loop.
-            plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            outcome.set_exception(error if plain else RuntimeError(repr(error)))
+            # A future cannot hold StopIteration, and SystemExit or the like would end the event loop.
+            is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            outcome.set_exception(error if is_ordinary else RuntimeError(repr(error)))
         else:
             with contextlib.suppress(RuntimeError):  # the run has ended meanwhile
                 outcome.set_result(result)
@@ -63,7 +70,10 @@ _global_random = threading.Lock()
 
 
 async def call_alone(function: Callable[..., Any], /, **kwargs: Any) -> Any:
-    """For an environment's `reset`, which in many libraries seeds and draws from the process's one generator."""
+    """Like `call`, but sync functions run one at a time.
+
+    It is for an environment's `reset`, which in many libraries seeds the global random generator and draws from it.
+    """
 
     def locked() -> Any:
         with _global_random:

@@ -16,33 +16,41 @@ EnvironmentFactory = Callable[[], Any] | Mapping[str, Callable[[], Any]]
 
 
 class ToolUse:
-    """An environment is TRL's kind: its public methods are tools, beside `reset` and `get_reward`."""
+    """The workflow behind `tools` and `environment_factory`: the model calls tools until it replies without a call.
+
+    An environment is TRL's kind: its public methods are tools, except `reset` and `get_reward`.
+    """
 
     def __init__(self, runner: ToolRunner, environment_factory: EnvironmentFactory | None) -> None:
-        self.runner, self._tools, self._by_row = runner, runner.tools, isinstance(environment_factory, Mapping)
+        self.runner = runner
+        self._tools = runner.tools
+        self._by_row = isinstance(environment_factory, Mapping)
         factories: Any = environment_factory if self._by_row else {None: environment_factory}
         self._factories = {name: factory for name, factory in factories.items() if factory is not None}
-        self._idle: dict[str | None, list[Any]] = defaultdict(list)
-        self._reusable: dict[int, str | None] = {}
+        self._idle: dict[str | None, list[Any]] = defaultdict(list)  # environments, by the name of their factory
+        self._reusable: dict[int, str | None] = {}  # the factory's name, by the `id` of an environment in use
         self.gives_rewards = False
         self.schemas: list[list[Schema]] = [self._schemas(None)]  # of each set of tools that an episode may get
         for name, factory in self._factories.items():
-            if not callable(getattr(environment := factory(), "reset", None)):
+            environment = factory()
+            if not callable(getattr(environment, "reset", None)):
                 raise InputError(f"The environment {type(environment).__name__} needs a `reset` method.")
             self._idle[name].append(environment)
             self.schemas.append(self._schemas(environment))
             self.gives_rewards |= hasattr(environment, "get_reward")
 
     def check(self, row: dict[str, Any]) -> None:
+        """Raises `InputError` if the row names an environment or a tool that the run lacks."""
         if self._by_row and row.get("environment") not in self._factories:
             raise InputError(f"'environment' must be one of {list(self._factories)}, not {row.get('environment')!r}.")
         functions = {schema["function"]["name"] for schemas in self.schemas for schema in schemas}
         for schema in read_tools(row.get("tools")):
-            if (name := schema["function"]["name"]) not in functions:
+            name = schema["function"]["name"]
+            if name not in functions:
                 raise InputError(f"Its `tools` has {name!r}, and the run has functions only for {sorted(functions)}.")
 
     def release(self, environment: Any) -> None:
-        """For a later episode, since one may be costly to make."""
+        """Keeps an environment for a later episode, since one may be costly to make."""
         if id(environment) in self._reusable:
             self._idle[self._reusable.pop(id(environment))].append(environment)
 
@@ -51,7 +59,9 @@ class ToolUse:
         if self._factories:
             name = row["environment"] if self._by_row else None
             environment = self._idle[name].pop() if self._idle[name] else await call(self._factories[name])
-            columns = {column: value for column, value in row.items() if not (self._by_row and column == "environment")}
+            columns = dict(row)
+            if self._by_row:
+                del columns["environment"]
             generate.observe(await call_alone(environment.reset, **columns))
         tools = self._named(environment)
         timed_out = await _converse(list(generate.opening), tools, self.runner, generate)
@@ -59,7 +69,7 @@ class ToolUse:
             return None
         reward = await call(environment.get_reward) if hasattr(environment, "get_reward") else None
         generate.episode.environment = environment
-        if not timed_out:  # or a call may still be running on it
+        if not timed_out:  # after a timeout, a call may still be running on it
             self._reusable[id(environment)] = name
         return reward
 
@@ -67,6 +77,7 @@ class ToolUse:
         self.runner.workers.close()
 
     def _named(self, environment: Any) -> dict[str, Tool]:
+        """The run's tools and the environment's methods, by the names that the model calls them."""
         methods = [
             getattr(environment, name)
             for name, _ in inspect.getmembers(type(environment), inspect.isfunction)
@@ -82,11 +93,12 @@ class ToolUse:
 
 
 async def _converse(messages: Messages, tools: dict[str, Tool], runner: ToolRunner, generate: Generate) -> bool:
-    """Returns whether a tool ran out of time."""
-    failures: list[BaseException | None] = []
+    """Alternates replies and tool calls until the model answers. Returns whether a tool ran out of time."""
+    failures: list[BaseException | None] = []  # for each call; None if it succeeded
     try:
         while True:
-            messages.append(reply := await generate(messages, list(tools.values())))
+            reply = await generate(messages, list(tools.values()))
+            messages.append(reply)
             if not (reply.malformed or reply.get("tool_calls")):
                 break
             if not generate.turns_left:

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-LEFT, RIGHT, TOP, BOTTOM = 52, 508, 10, 210
+LEFT = 52
+RIGHT = 508
+TOP = 10
+BOTTOM = 210
 _MOST_POINTS = 250
 
 Curve = tuple[Sequence[int], Sequence[float]]
@@ -27,7 +30,10 @@ class Chart(NamedTuple):
 
 
 def lay_out(title: str, curves: dict[str, Curve | None], stacked: bool = False) -> Chart | None:
-    """A curve keeps its colour when others are missing. Stacked ones count as 0 at the steps that they lack."""
+    """Lays out one chart, or returns None if it has no curve.
+
+    A curve keeps its colour when others are missing. Stacked ones count as 0 at the steps that they lack.
+    """
     present = {label: curve for label, curve in curves.items() if curve}
     if not present:
         return None
@@ -38,7 +44,8 @@ def lay_out(title: str, curves: dict[str, Curve | None], stacked: bool = False) 
     thinned = [_thinned(curve) for curve in present.values()]
     heights = [values for _, values in thinned]
     heights = list(np.cumsum(heights, axis=0)) if stacked else heights
-    first, last = min(xs[0] for xs, _ in thinned), max(xs[-1] for xs, _ in thinned)
+    first = min(xs[0] for xs, _ in thinned)
+    last = max(xs[-1] for xs, _ in thinned)
     x_ticks = _ticks(first, max(last, first + 1), smallest=1)
     y_ticks = _ticks(min(0, *map(np.min, heights)), max(0, *map(np.max, heights)))
 
@@ -48,16 +55,18 @@ def lay_out(title: str, curves: dict[str, Curve | None], stacked: bool = False) 
     def y_of(value: float) -> float:
         return round(float(np.interp(value, [y_ticks[0], y_ticks[-1]], [BOTTOM, TOP])), 1)
 
-    lines = [
-        Line(
-            label,
-            list(curves).index(label),
-            [(x_of(x), y_of(top), f"{label}: {y:.4g} at step {x:.0f}") for x, y, top in zip(*own, tops, strict=True)],
-        )
-        for label, own, tops in zip(present, thinned, heights, strict=True)
-    ]
+    lines = []
+    for label, (xs, ys), tops in zip(present, thinned, heights, strict=True):
+        points = [
+            (x_of(x), y_of(top), f"{label}: {y:.4g} at step {x:.0f}") for x, y, top in zip(xs, ys, tops, strict=True)
+        ]
+        lines.append(Line(label, colour=list(curves).index(label), points=points))
     return Chart(
-        title, stacked, lines, [(x_of(x), f"{x:.0f}") for x in x_ticks], [(y_of(y), f"{y:g}") for y in y_ticks]
+        title=title,
+        stacked=stacked,
+        lines=lines,
+        x_ticks=[(x_of(x), f"{x:.0f}") for x in x_ticks],
+        y_ticks=[(y_of(y), f"{y:g}") for y in y_ticks],
     )
 
 

@@ -16,10 +16,17 @@ _CURVES = {
     *(f"time/{phase}" for phase in PHASES),
     "sampling/sampling_logp_difference/mean",
 }
-_STEPS, _GROUPS, _EPISODES, _MESSAGES, _CHARACTERS = 16, 4, 8, 40, 6000
+# The most that is kept.
+_STEPS = 16  # of a stage
+_GROUPS = 4  # of a step
+_EPISODES = 8  # of a group
+_MESSAGES = 40  # of a transcript
+_CHARACTERS = 6000  # of a transcript
 
 
 class Said(NamedTuple):
+    """One message of a transcript, as text."""
+
     role: str
     text: str
 
@@ -41,27 +48,34 @@ class ShownGroup(NamedTuple):
 
 @dataclass
 class History:
+    """The curves and the sample episodes that the report shows."""
+
     curves: dict[str, tuple[list[int], list[float]]] = field(default_factory=dict)  # steps and values
     rollouts: dict[str, dict[int, list[ShownGroup]]] = field(default_factory=dict)  # by stage, and then by step
 
     def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        """A step that is trained again replaces itself and all after it."""
+        """Adds a step to the curves. A step that is trained again replaces itself and all after it."""
         for name in sorted(name for name in _CURVES & metrics.keys() if math.isfinite(metrics[name])):
             steps, values = self.curves.setdefault(name, ([], []))
             place = bisect_left(steps, step)
-            steps[place:], values[place:] = [step], [metrics[name]]
+            steps[place:] = [step]
+            values[place:] = [metrics[name]]
 
     def add_groups(self, stage: str, step: int, groups: list[Group]) -> None:
-        """The first and the latest step stay, and those between stay evenly spread."""
+        """Keeps a step's first groups. The first and the latest step always stay, and the others stay evenly spread."""
         kept = {before: shown for before, shown in self.rollouts.get(stage, {}).items() if before < step}
         kept[step] = [_shown_group(group) for group in groups[:_GROUPS]]
-        if len(steps := list(kept)) > _STEPS:
-            del kept[steps[min(range(1, _STEPS), key=lambda place: steps[place + 1] - steps[place - 1])]]
+        steps = list(kept)
+        if len(steps) > _STEPS:
+            # Drop the step whose neighbours are closest together.
+            crowded = min(range(1, _STEPS), key=lambda place: steps[place + 1] - steps[place - 1])
+            del kept[steps[crowded]]
         self.rollouts[stage] = kept
 
 
 def _shown_group(group: Group) -> ShownGroup:
-    prompt, episodes = group.prompt, [_shown_episode(episode) for episode in group.episodes[:_EPISODES]]
+    prompt = group.prompt
+    episodes = [_shown_episode(episode) for episode in group.episodes[:_EPISODES]]
     episodes.sort(key=lambda one: float("inf") if one.reward is None else -one.reward)
     content = prompt.content or repr(prompt.columns)
     said = _transcript([{"role": "prompt", "content": content}] if isinstance(content, str) else content)
@@ -77,7 +91,8 @@ def _shown_episode(episode: Episode) -> ShownEpisode:
 
 def _transcript(messages: list[dict[str, Any]]) -> list[Said]:
     said = [Said(str(message["role"]), _text(message)) for message in messages]
-    if (surplus := len(said) - _MESSAGES) > 0:
+    surplus = len(said) - _MESSAGES
+    if surplus > 0:
         said[_MESSAGES // 2 : -_MESSAGES // 2] = [Said("", f"[{surplus} messages left out]")]
     room = _CHARACTERS if sum(len(one.text) for one in said) <= _CHARACTERS else _CHARACTERS // len(said)
     return [Said(role, _shortened(text, room)) for role, text in said]
