@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import sqlalchemy as sql
@@ -248,7 +248,8 @@ def _dump(completion: Completion, text: str) -> str:
     if completion.routed_experts is not None:
         content["routed_experts"] = completion.routed_experts.tolist()
     if images := completion.images:
-        files = [base64.b64encode(file).decode() for file in images.files]
+        # A request's images are always bytes, and never paths.
+        files = [base64.b64encode(cast(bytes, file)).decode() for file in images.files]
         content["images"] = {
             "files": files,
             "compact_ids": list(images.compact_ids),
