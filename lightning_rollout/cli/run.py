@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from transformers.utils.logging import disable_progress_bar as hide_transformers_bars
 from typing_extensions import override
 
+from lightning_rollout.patches.torch import cpu_has_bf16
 from lightning_rollout.utils.disk import set_aside
 
 
@@ -32,7 +33,7 @@ def fastest_precision(accelerator: str) -> str:
     """Without hardware for bf16, it is many times slower than fp32."""
     if accelerator != "cpu" and torch.cuda.is_available():
         return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-    return "bf16-mixed" if torch.cpu._is_avx512_bf16_supported() else "32-true"
+    return "bf16-mixed" if cpu_has_bf16() else "32-true"
 
 
 class MetricsFile(CSVLogger):
@@ -40,11 +41,13 @@ class MetricsFile(CSVLogger):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, name=None, version="", flush_logs_every_n_steps=1)
+        self._is_first_use = True
 
     @property
     @override
     def experiment(self) -> Any:
-        if self._experiment is None:
+        if self._is_first_use:
+            self._is_first_use = False
             rank_zero_only(set_aside)(Path(self.log_dir, "metrics.csv"))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Experiment logs directory")
@@ -62,11 +65,13 @@ class ValidateAtEnd(Callback):
 
 def summary(trainer: Trainer, before: dict[str, float], output_dir: Path) -> str:
     lines = [""]
-    for moment, metrics in (
-        ("before training", before),
-        (f"after {trainer.global_step} steps", trainer.callback_metrics),
-    ):
+    moments: dict[str, Any] = {
+        "before training": before,
+        f"after {trainer.global_step} steps": trainer.callback_metrics,
+    }
+    for moment, metrics in moments.items():
         if "val/reward" in metrics:
             lines.append(f"val/reward {moment}: {float(metrics['val/reward']):.3f}")
     files = {"Model": "model", "Metrics": "metrics.csv", "Report": "report.html"}
-    return "\n".join([*lines, *(f"{label}: {output_dir / name}" for label, name in files.items())])
+    lines += [f"{label}: {output_dir / name}" for label, name in files.items()]
+    return "\n".join(lines)

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from lightning_rollout.endpoint.guard import Guard
 from lightning_rollout.endpoint.settings import Endpoint
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.uvicorn import close_connections, count_connections, new_connection
 
 _PATIENCE = 2.0  # seconds that a client waits for room before idle connections are closed for it
 _NAP = 0.02
@@ -26,7 +27,9 @@ class Server:
     """Listens at once. Connections wait until `start`, and whenever the process could run out of files."""
 
     def __init__(self, settings: Endpoint) -> None:
-        self._settings, host, is_v6 = settings, settings.host, ":" in settings.host
+        self._settings = settings
+        host = settings.host
+        is_v6 = ":" in host
         try:
             family = socket.AF_INET6 if is_v6 else socket.AF_INET
             backlog = max(settings.max_requests, socket.SOMAXCONN)
@@ -36,7 +39,8 @@ class Server:
         # Connections inherit it. Without it, the second part of a reply would wait 40 ms for an acknowledgement.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.setblocking(False)
-        self.url = f"http://{f'[{host}]' if is_v6 else host}:{self._socket.getsockname()[1]}"
+        port = self._socket.getsockname()[1]
+        self.url = f"http://[{host}]:{port}" if is_v6 else f"http://{host}:{port}"
         self._task: asyncio.Task[None] | None = None
 
     def start(self, app: FastAPI, caller_for: Callable[[str], Any]) -> None:
@@ -73,17 +77,17 @@ class Server:
 
     @property
     def _is_full(self) -> bool:
-        return len(self._uvicorn.server_state.connections) >= self._most_connections
+        return count_connections(self._uvicorn) >= self._most_connections
 
     async def _accept(self) -> None:
         """Uvicorn would accept every connection, even those that it then refuses."""
-        loop, server = asyncio.get_running_loop(), self._uvicorn
-        kind: Any = server.config.http_protocol_class
-        protocol = partial(kind, config=server.config, server_state=server.server_state, app_state={})
+        loop = asyncio.get_running_loop()
+        protocol = partial(new_connection, self._uvicorn)
         while True:
             try:
                 with contextlib.ExitStack() as unserved:
-                    connection = unserved.enter_context((await loop.sock_accept(self._socket))[0])
+                    connection, _ = await loop.sock_accept(self._socket)
+                    unserved.enter_context(connection)
                     await self._wait_for_room()
                     await loop.connect_accepted_socket(protocol, connection)
                     unserved.pop_all()
@@ -95,8 +99,7 @@ class Server:
         while self._is_full:
             if time.monotonic() > deadline:
                 deadline += _PATIENCE
-                for connection in list(self._uvicorn.server_state.connections):
-                    connection.shutdown()  # one that has a request answers it first
+                close_connections(self._uvicorn)
             await asyncio.sleep(_NAP)
 
     async def _answer(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

@@ -12,7 +12,9 @@ from lightning_rollout.records import Completion, Sampling
 from lightning_rollout.weights.export import unwrap
 
 _SEQUENCE = 64
-_FEWER, _MORE = 256, 512  # tokens, in whole blocks of attention
+# The tokens of the two passes, in whole blocks of attention.
+_FEWER = 256
+_MORE = 512
 
 
 def estimated_bytes(model: nn.Module, width: int) -> float:
@@ -30,7 +32,8 @@ def measured_bytes(model: nn.Module, device: torch.device) -> float:
     """From what two passes keep. Their difference leaves out the weights and their casts."""
     if not decoder_layers(model):
         return estimated_bytes(model, width=4)
-    fewer, more = (_kept_by_layer(model, device, tokens) for tokens in (_FEWER, _MORE))
+    fewer = _kept_by_layer(model, device, _FEWER)
+    more = _kept_by_layer(model, device, _MORE)
     return _at_the_peak(model, [(after - before) / (_MORE - _FEWER) for before, after in zip(fewer, more, strict=True)])
 
 

@@ -5,6 +5,7 @@ of the pack. A GPU does this in one FlexAttention kernel. On a CPU that has no b
 products for each block are over twice as fast as SDPA in bf16.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -30,7 +31,8 @@ class TokenForest:
     """Who sees whom in one micro-batch. Masks are built once and shared by all layers."""
 
     def __init__(self, position_ids: Tensor, subtree_ends: Tensor) -> None:
-        self.position_ids, self.subtree_ends = position_ids, subtree_ends
+        self.position_ids = position_ids
+        self.subtree_ends = subtree_ends
         self.windows_used: list[int | None] = []  # one entry for each attention call
         self._plans: dict[tuple[str, int], Any] = {}
 
@@ -45,12 +47,14 @@ class TokenForest:
     def attend_blockwise(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float | None
     ) -> Tensor:
-        dtype, (visible, masks) = compute_dtype(query), self._plan(self._dense_blocks, window)
+        dtype = compute_dtype(query)
+        visible, masks = self._plan(self._dense_blocks, window)
         if not softcap:  # changes no probability, and keeps the scores small enough for half precision
             key = key - key.detach().mean(dim=2, keepdim=True)
         # One gather for all blocks keeps the backward pass to a single scatter.
         sizes = [mask.shape[1] for mask in masks]
-        keys, values = (states[0].to(dtype).index_select(1, visible).split(sizes, dim=1) for states in (key, value))
+        keys = key[0].to(dtype).index_select(1, visible).split(sizes, dim=1)
+        values = value[0].to(dtype).index_select(1, visible).split(sizes, dim=1)
         queries = (query[0] * scale).to(dtype).unflatten(0, (key.shape[1], -1)).split(BLOCK, dim=2)
         outputs = []
         for *block, mask in zip(queries, keys, values, masks, strict=True):
@@ -63,7 +67,8 @@ class TokenForest:
     def attend_flex(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float | None
     ) -> Tensor:
-        dtype, length = compute_dtype(query), query.shape[2]
+        dtype = compute_dtype(query)
+        length = query.shape[2]
         block_mask = self._plan(self._block_mask, window)
         padding = (0, 0, 0, block_mask.seq_lengths[0] - length)
         padded = [pad(states.to(dtype), padding).contiguous() for states in (query, key, value)]
@@ -81,7 +86,8 @@ class TokenForest:
 
     def _dense_blocks(self, window: int) -> tuple[Tensor, list[Tensor]]:
         sees = _visibility(self.position_ids, self.subtree_ends, window)
-        visible, masks = [], []
+        visible = []
+        masks = []
         for queries in torch.arange(len(self.position_ids), device=self.position_ids.device).split(BLOCK):
             keys = (self.subtree_ends[: queries[-1] + 1] > queries[0]).nonzero()[:, 0]
             allowed = sees(None, None, queries[:, None], keys)
@@ -92,8 +98,9 @@ class TokenForest:
 
     def _block_mask(self, window: int) -> BlockMask:
         """Built from each block's extremes, so that nothing of the size tokens x tokens is ever made."""
-        length, device = len(self.position_ids), self.position_ids.device
-        blocks = max(2, -(-length // BLOCK))  # a single block would be compiled as a case of its own
+        length = len(self.position_ids)
+        device = self.position_ids.device
+        blocks = max(2, math.ceil(length / BLOCK))  # a single block would be compiled as a case of its own
         # Each padding token is a tree of its own.
         ends = torch.cat([self.subtree_ends, torch.arange(length, blocks * BLOCK, device=device) + 1])
         positions = pad(self.position_ids, (0, blocks * BLOCK - length))
@@ -114,7 +121,8 @@ class TokenForest:
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, softcap: float | None) -> Tensor:
     """The queries are [key heads, queries for each, tokens, head size]. Returns [tokens, heads, head size]."""
     scores = (query.flatten(1, 2) @ key.mT).unflatten(1, query.shape[1:3])
-    scores = (scores / softcap).tanh() * softcap if softcap else scores
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
     output = scores.add(mask.to(scores.dtype)).softmax(dim=-1).flatten(1, 2) @ value
     return output.view(-1, query.shape[2], value.shape[-1]).transpose(0, 1)
 
@@ -134,7 +142,9 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 @cache
 def _capped_scores(softcap: float | None) -> Callable[..., Tensor] | None:
-    return (lambda score, batch, head, query, key: (score / softcap).tanh() * softcap) if softcap else None
+    if not softcap:
+        return None
+    return lambda score, batch, head, query, key: (score / softcap).tanh() * softcap
 
 
 def use_attention(model: Any, name: str) -> None:

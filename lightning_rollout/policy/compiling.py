@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from lightning_rollout.patches.torch import dynamo_settings
+
 # A function has a graph for each shape of model, type and gradient mode. Past torch's limit of 8, it would raise or
 # run uncompiled.
 _MOST_GRAPHS = 256
@@ -18,7 +20,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # A float that varied would become a tensor on the host, which FlexAttention's kernels cannot read.
-        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, specialize_float=True):
+        with dynamo_settings(recompile_limit=_MOST_GRAPHS, specialize_float=True):
             return traced(*args, **kwargs)
 
     return call

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
+from lightning_rollout.patches.transformers import experts_implementation
 from lightning_rollout.policy.head import compute_dtype
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.weights.export import unwrap
@@ -19,7 +20,7 @@ AUTOCAST_EXPERTS = "rollout_autocast"
 def autocast_experts(model: nn.Module) -> None:
     """A model that was told to use another implementation keeps it."""
     base = unwrap(model)
-    if expert_layers(base) and base.config.get_text_config()._experts_implementation in ("auto", "grouped_mm"):
+    if expert_layers(base) and experts_implementation(base) in ("auto", "grouped_mm"):
         base.set_experts_implementation(AUTOCAST_EXPERTS)
 
 

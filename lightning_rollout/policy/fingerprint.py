@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_rollout.patches.peft import is_lora_up_weight, is_lora_weight
 from lightning_rollout.weights.export import Export
 
 _VALUES_PER_WEIGHT = 256
@@ -20,10 +21,13 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(model: nn.Module) -> Fingerprint:
     """Before the model is sharded."""
-    adapter = {name: one for name, one in model.named_parameters() if "lora_" in name and not one.is_meta}
-    adds = any(one.any() for name, one in adapter.items() if "lora_B" in name)
+    adapter = {name: one for name, one in model.named_parameters() if is_lora_weight(name) and not one.is_meta}
+    adds = any(one.any() for name, one in adapter.items() if is_lora_up_weight(name))
     base = Export(model, torch.device("cpu")).tensors
-    return Fingerprint(_digest(base[name] for name in sorted(base)), _digest(adapter.values()) if adds else None)
+    return Fingerprint(
+        weights=_digest(base[name] for name in sorted(base)),
+        adapter=_digest(adapter.values()) if adds else None,
+    )
 
 
 def sample_of(weight: Any) -> Tensor:

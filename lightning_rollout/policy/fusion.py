@@ -1,14 +1,14 @@
 """Compiles the decoder layers and the head's elementwise work, once for all numbers of tokens."""
 
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
+from lightning_rollout.patches.transformers import forward_through, has_replaced_forward, replace_forward
 from lightning_rollout.policy.compiling import compiled
-from lightning_rollout.policy.layers import decoder_layers, forward_through
+from lightning_rollout.policy.layers import decoder_layers
 from lightning_rollout.weights.export import unwrap
 
 
@@ -20,8 +20,8 @@ def fuse(model: nn.Module) -> None:
     """The decoder layers share one compiled `forward`. Hooks, which shard and gather weights, stay outside it."""
     fuse_head(model)
     for layer in decoder_layers(model).values():
-        if "forward" not in vars(layer):
-            layer.forward = MethodType(forward, layer)  # a method, so that a copy of the model runs its own layers
+        if not has_replaced_forward(layer):
+            replace_forward(layer, forward)
 
 
 def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

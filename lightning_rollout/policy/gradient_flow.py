@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.torch import stands_for_no_backward
 from lightning_rollout.policy.layers import decoder_layers
 from lightning_rollout.policy.logprobs import in_place_of_head, model_inputs
 from lightning_rollout.policy.tracing import trace_layers
@@ -93,12 +94,12 @@ def _carries_on(argument: Any, output: Tensor) -> bool:
 
 
 def _has_backward(node: Any) -> bool:
-    """Torch gives an operator that has none a node which says so."""
-    return node is not None and "NotImplemented" not in node.name()
+    return node is not None and not stands_for_no_backward(node)
 
 
 def _reached_from(root: Any) -> set[Any]:
-    reached, waiting = set(), [root]
+    reached = set()
+    waiting = [root]
     while waiting:
         node = waiting.pop()
         if _has_backward(node) and node not in reached:

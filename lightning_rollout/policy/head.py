@@ -3,6 +3,7 @@
 The last slab's logits are overwritten with their gradient and kept, so usually the backward pass is just two products.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,9 +30,8 @@ class LogitTransform:
     def of(cls, config: Any) -> "LogitTransform":
         config = config.get_text_config()
         multiplier = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1.0)
-        return cls(
-            multiplier / getattr(config, "logits_scaling", 1.0), getattr(config, "final_logit_softcapping", None)
-        )
+        scale = multiplier / getattr(config, "logits_scaling", 1.0)
+        return cls(scale, softcap=getattr(config, "final_logit_softcapping", None))
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -55,11 +55,13 @@ def head_logprobs(
 
 def _final_logits(raw: Tensor, targets: Tensor, transform: LogitTransform, sampling: Sampling) -> tuple[Tensor, Any]:
     """The logits that were sampled from, and their slope with respect to the head's output."""
-    logits, factor = raw.float(), transform.scale / sampling.temperature
+    logits = raw.float()
+    factor = transform.scale / sampling.temperature
     slope: Tensor | float = factor
     if transform.softcap:
         logits = logits.mul_(transform.scale / transform.softcap).tanh_()
-        slope, factor = (1 - logits.square()) * factor, transform.softcap / sampling.temperature
+        slope = (1 - logits.square()) * factor
+        factor = transform.softcap / sampling.temperature
     if factor != 1:
         logits.mul_(factor)
     return truncate_logits(logits, sampling, keep=targets), slope
@@ -79,7 +81,8 @@ def _score(raw: Tensor, targets: Tensor, keep: bool, *settings: Any) -> tuple[Te
     """The logprobs and the entropy. With `keep`, `raw` becomes its own `_descent`."""
     logits, slope = _final_logits(raw, targets, *settings)
     logprobs = logits.log_softmax(dim=-1)
-    chosen, probabilities = logprobs.gather(1, targets)[:, 0], logprobs.exp()
+    chosen = logprobs.gather(1, targets)[:, 0]
+    probabilities = logprobs.exp()
     entropy = -logprobs.mul_(probabilities).sum(dim=-1)
     if keep:
         raw.copy_(_descent(probabilities, targets, slope))
@@ -89,7 +92,8 @@ def _score(raw: Tensor, targets: Tensor, keep: bool, *settings: Any) -> tuple[Te
 def _differentiate(raw: Tensor, targets: Tensor, of_logprobs: Tensor, of_entropy: Any, *settings: Any) -> None:
     """`raw` becomes its own gradient."""
     logits, slope = _final_logits(raw, targets, *settings)
-    probabilities, through_entropy = logits.softmax(dim=-1), None
+    probabilities = logits.softmax(dim=-1)
+    through_entropy = None
     if of_entropy is not None:
         logprobs = logits.log_softmax(dim=-1)
         centred = (probabilities * logprobs).sum(dim=-1, keepdim=True) - logprobs
@@ -100,7 +104,7 @@ def _differentiate(raw: Tensor, targets: Tensor, of_logprobs: Tensor, of_entropy
 
 def _parts(rows: int, most: int) -> list[slice]:
     """Of equal sizes, since a lone last row would be compiled as a case of its own."""
-    count = -(-rows // max(1, most))
+    count = math.ceil(rows / max(1, most))
     return [slice(rows * part // count, rows * (part + 1) // count) for part in range(count)]
 
 
@@ -117,35 +121,48 @@ class _BoundedHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, training: bool, fuse: bool, *settings: Any
     ) -> tuple[Tensor, Tensor]:
-        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-        chosen, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        weight = weight.to(hidden.dtype)
+        if bias is not None:
+            bias = bias.to(hidden.dtype)
+        chosen = hidden.new_empty(len(hidden), dtype=torch.float32)
+        entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
         score = compiled(_score, dynamic=True) if fuse else _score
         slabs = _slabs(hidden, weight)
         for slab in slabs:
-            raw, keep = linear(hidden[slab], weight, bias), training and slab is slabs[-1]
+            raw = linear(hidden[slab], weight, bias)
+            keep = training and slab is slabs[-1]
             for rows in _blocks(raw):
                 chosen[slab][rows], entropy[slab][rows] = score(raw[rows], targets[slab][rows], keep, *settings)
             ctx.kept = raw if keep else None
             del raw
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.fuse, ctx.settings = fuse, settings
+        ctx.fuse = fuse
+        ctx.settings = settings
         ctx.set_materialize_grads(False)  # an unused entropy then costs nothing
         return chosen, entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        of_logprobs, of_entropy = torch.zeros_like(gradients[1]) if gradients[0] is None else gradients[0], gradients[1]
-        hidden_grad, weight_grad, bias_grad = torch.empty_like(hidden), None, None
+        of_logprobs, of_entropy = gradients
+        if of_logprobs is None:
+            of_logprobs = torch.zeros_like(of_entropy)
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = None
+        bias_grad = None
         differentiate = compiled(_differentiate, dynamic=True) if ctx.fuse else _differentiate
-        grad, ctx.kept = ctx.kept if of_entropy is None else None, None
+        grad = ctx.kept if of_entropy is None else None  # what was kept leaves the entropy out
+        ctx.kept = None
         for slab in reversed(_slabs(hidden, weight)):
             scale = -of_logprobs[slab, None]  # of each row, and applied on the narrow side of the products
             if grad is None:
-                grad, scale = linear(hidden[slab], weight, bias), torch.ones_like(scale)
+                grad = linear(hidden[slab], weight, bias)
+                scale = torch.ones_like(scale)
                 for rows in _blocks(grad):
-                    upstream = (of_logprobs[slab][rows], None if of_entropy is None else of_entropy[slab][rows])
-                    differentiate(grad[rows], targets[slab][rows], *upstream, *ctx.settings)
+                    of_their_entropy = None if of_entropy is None else of_entropy[slab][rows]
+                    differentiate(
+                        grad[rows], targets[slab][rows], of_logprobs[slab][rows], of_their_entropy, *ctx.settings
+                    )
             hidden_grad[slab] = (grad @ weight) * scale
             if ctx.needs_input_grad[1]:
                 weight_grad = _added(weight_grad, grad.T @ (hidden[slab] * scale).to(grad.dtype))

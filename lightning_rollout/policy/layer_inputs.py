@@ -69,7 +69,8 @@ def comparisons(
     """Between what the model gives its layers for padded rows under eager attention, and what trees give them."""
     places = torch.arange(len(microbatch.input_ids), device=microbatch.input_ids.device)
     arguments = padded_inputs(replace(microbatch, input_ids=places, vision={})).arguments
-    rows, is_real = arguments["input_ids"], arguments["attention_mask"].bool()[..., None]
+    rows = arguments["input_ids"]
+    is_real = arguments["attention_mask"].bool()[..., None]
 
     def by_token(what: str, in_trees: Tensor, in_rows: Tensor, tolerance: float = 0.0) -> Comparison:
         actual = _per_token(in_trees, 1, len(places))[0][rows]
@@ -93,7 +94,9 @@ def _tensors(values: list[Any]) -> list[Tensor]:
 
 def _per_token(values: Tensor, rows: int, length: int) -> Tensor:
     """As [rows, length, features], from any layout that has the rows just before the tokens, or leaves them out."""
-    values = torch.view_as_real(values) if values.is_complex() else values
-    values = values[None] if values.shape[0] == length and values.shape[1:2] != (length,) else values
+    if values.is_complex():
+        values = torch.view_as_real(values)
+    if values.shape[0] == length and values.shape[1:2] != (length,):
+        values = values[None]
     tokens = values.shape.index(length, 1)
     return values.movedim((tokens - 1, tokens), (0, 1)).float().unsqueeze(-1).flatten(2).expand(rows, -1, -1)

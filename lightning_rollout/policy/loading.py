@@ -54,8 +54,9 @@ class ModelSource:
         return self.adapt(self.load_base(split, frozen_dtype))
 
     def load_base(self, split: bool, frozen_dtype: torch.dtype) -> Any:
-        split &= leaves_base_alone(self.peft_config) and adds_nothing_at_first(self.peft_config)
-        return self._read(split, torch.float32 if self.peft_config is None else frozen_dtype)
+        if not (leaves_base_alone(self.peft_config) and adds_nothing_at_first(self.peft_config)):
+            split = False  # starting such an adapter takes the whole model
+        return self.read(split, torch.float32 if self.peft_config is None else frozen_dtype)
 
     def adapt(self, model: Any) -> Any:
         if self.gradient_checkpointing:
@@ -70,7 +71,7 @@ class ModelSource:
         return model
 
     def shapes(self) -> Any:
-        return replace(self, shapes_only=True)._read(False, torch.float32)
+        return replace(self, shapes_only=True).read(split=False, dtype=torch.float32)
 
     def load_critic(self, split: bool, frozen_dtype: torch.dtype) -> Any:
         """The model with one output in place of its vocabulary, which starts at zero."""
@@ -84,13 +85,15 @@ class ModelSource:
         return model
 
     def load_frozen(self, split: bool, dtype: torch.dtype) -> Any:
-        model = replace(self, options=self.options | {"dtype": dtype})._read(split, dtype).requires_grad_(False)
+        in_that_dtype = replace(self, options=self.options | {"dtype": dtype})
+        model = in_that_dtype.read(split, dtype).requires_grad_(False)
         if not isinstance(self.model, str):
             for parameter in model.parameters():  # not the buffers, whose rotary frequencies must stay exact
                 parameter.data = parameter.data.to(dtype)
         return model.eval()
 
-    def _read(self, split: bool, dtype: torch.dtype) -> Any:
+    def read(self, split: bool, dtype: torch.dtype) -> Any:
+        """The model as it is, without an adapter."""
         if not isinstance(self.model, str):
             remove_hub_kernels(self.model)
             return self.model
@@ -100,7 +103,8 @@ class ModelSource:
                 with torch.device("meta"):
                     trusted = self.options.get("trust_remote_code")
                     return loader.from_config(self._config(), dtype=dtype, trust_remote_code=trusted)
-            return loader.from_pretrained(self.model, **{"dtype": dtype} | self.options | WITHOUT_HUB_KERNELS)
+            options = {"dtype": dtype} | self.options | WITHOUT_HUB_KERNELS
+            return loader.from_pretrained(self.model, **options)
 
     def _config(self) -> Any:
         if not isinstance(self.model, str):
@@ -145,8 +149,9 @@ def load_tokenizer(name: str, options: dict[str, Any] | None = None, vision: boo
     """With `vision`, the processor that holds it."""
     if not name:
         raise InputError("The model was not loaded by name, so its tokenizer is unknown. Give one as `tokenizer`.")
+    loader = AutoProcessor if vision else AutoTokenizer
     try:
-        loaded = (AutoProcessor if vision else AutoTokenizer).from_pretrained(name, **_hub_options(options or {}))
+        loaded = loader.from_pretrained(name, **_hub_options(options or {}))
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"No tokenizer could be loaded from {name!r}. Give one as `tokenizer`. {error}") from error
     tokenizer = getattr(loaded, "tokenizer", loaded)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.transformers import attention_implementation
 from lightning_rollout.policy.attention import TREE_ATTENTION, TokenForest
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
 from lightning_rollout.records import MicroBatch
@@ -61,7 +62,7 @@ def reference_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
 
 
 def uses_trees(model: nn.Module) -> bool:
-    return bool(unwrap(model).config.get_text_config()._attn_implementation == TREE_ATTENTION)
+    return attention_implementation(unwrap(model)) == TREE_ATTENTION
 
 
 def model_inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:

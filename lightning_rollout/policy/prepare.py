@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.exc import TorchDynamoException
 
 from lightning_rollout.chat.images import Vision
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.peft import cast_inputs_only_while, is_adapted
+from lightning_rollout.patches.torch import compile_error, is_persistent
+from lightning_rollout.patches.transformers import attention_implementation
 from lightning_rollout.policy import layer_inputs, routing
 from lightning_rollout.policy.attention import TREE_ATTENTION, use_attention
 from lightning_rollout.policy.fusion import fuse_head
@@ -58,9 +60,7 @@ class _OutsideAutocast:
 
 def skip_adapter_casts(model: nn.Module, device: torch.device) -> None:
     """PEFT widens each adapter's input to fp32, which autocast would only narrow again."""
-    for layer in model.modules():
-        if getattr(layer, "cast_input_dtype_enabled", None) is True:
-            vars(layer)["cast_input_dtype_enabled"] = _OutsideAutocast(device)
+    cast_inputs_only_while(model, _OutsideAutocast(device))
 
 
 def fp32_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
@@ -72,7 +72,7 @@ def fp32_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
         (module, name, buffer.detach())
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
-        if buffer.dtype == torch.float32 and name in module._non_persistent_buffers_set
+        if buffer.dtype == torch.float32 and not is_persistent(module, name)
     ]
 
 
@@ -91,11 +91,18 @@ def check_exportable(model: nn.Module) -> None:
     for config in getattr(model, "peft_config", {}).values():
         if config.peft_type != "LORA":
             raise InputError(f"Only plain LoRA can be trained, not {config.peft_type}.")
-        settings = {one.name: getattr(config, one.name) for one in fields(config) if one.name not in _PLAIN_LORA}
-        if variants := [name for name, value in settings.items() if value and value != getattr(type(config)(), name)]:
+        variants = _lora_variants(config)
+        if variants:
             raise InputError(f"Only plain LoRA can be trained, not {variants}.")
-    if any(hasattr(layer, "get_base_layer") for layer in (base.get_input_embeddings(), base.get_output_embeddings())):
+    if is_adapted(base.get_input_embeddings()) or is_adapted(base.get_output_embeddings()):
         raise InputError("LoRA on the embedding or the output head is not supported.")
+
+
+def _lora_variants(config: Any) -> list[str]:
+    """The settings that are turned on and make it more than plain LoRA."""
+    defaults = type(config)()
+    settings = {one.name: getattr(config, one.name) for one in fields(config) if one.name not in _PLAIN_LORA}
+    return [name for name, value in settings.items() if value and value != getattr(defaults, name)]
 
 
 def ready_head(model: nn.Module, device: torch.device) -> None:
@@ -103,7 +110,7 @@ def ready_head(model: nn.Module, device: torch.device) -> None:
     fuse_head(model, device.type == "cuda")
     try:
         check_head(model, device)
-    except TorchDynamoException as error:  # such as for a missing C compiler
+    except compile_error() as error:  # such as for a missing C compiler
         warnings.warn(f"The output head runs unfused, since torch.compile failed: {error}", stacklevel=1)
         fuse_head(model, False)
         check_head(model, device)
@@ -112,7 +119,8 @@ def ready_head(model: nn.Module, device: torch.device) -> None:
 @torch.no_grad()
 def check_head(model: nn.Module, device: torch.device) -> None:
     """Our head must give the model's own logprobs."""
-    arguments, transform = {"input_ids": probe(model, device).input_ids[None]}, LogitTransform.of(unwrap(model).config)
+    arguments = {"input_ids": probe(model, device).input_ids[None]}
+    transform = LogitTransform.of(unwrap(model).config)
     with torch.compiler.set_stance("force_eager"):  # a graph traced without hooks on the head would be used again
         logits = model(**arguments, use_cache=False).logits[0]
         is_understood = _transforms_logits_as(transform, model, arguments)
@@ -150,7 +158,8 @@ def _transforms_logits_as(transform: LogitTransform, model: nn.Module, arguments
 def enable_routing_replay(model: nn.Module, device: torch.device) -> None:
     """Tests that every router then follows a routing that it would not have chosen."""
     routing.enable_replay(model)
-    microbatch, layers = probe(model, device), routing.expert_layers(model)
+    microbatch = probe(model, device)
+    layers = routing.expert_layers(model)
     experts = min(module.num_experts for _, module in layers.values())
     with routing.recording(model) as choices:
         token_logprobs(model, microbatch)
@@ -163,14 +172,34 @@ def enable_routing_replay(model: nn.Module, device: torch.device) -> None:
 
 @torch.no_grad()
 def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None = None) -> str | None:
-    """Switches to tree attention if the model then computes what it did before. Otherwise returns why not."""
+    """Switches a model to tree attention, under which a prefix that several samples share is computed once.
+
+    It first tests, on a few tokens, that the model then computes what it did before. A model that does not is left as
+    it was, and `token_logprobs` runs it on padded rows. RolloutCallback calls this for you.
+
+    Args:
+        model: A Hugging Face causal model, with or without a LoRA adapter.
+        device: Where the model is.
+        vision: For a model that reads images, so that the test includes one.
+
+    Returns:
+        None if the model now takes trees, or else the reason why it cannot.
+
+    Example::
+
+        reason = enable_trees(model, torch.device("cpu"))
+        if reason:
+            print(f"Prefixes are not shared: {reason}.")
+        logprobs = token_logprobs(model, microbatch)
+    """
     base = unwrap(model)
     if uses_trees(base):
         return None
     config = base.config.get_text_config()
-    original = config._attn_implementation
+    original = attention_implementation(base)
     layer_types = set(getattr(config, "layer_types", None) or ())
-    if others := layer_types - {"full_attention", "sliding_attention"}:
+    others = layer_types - {"full_attention", "sliding_attention"}
+    if others:
         return f"it has {sorted(others)} layers"
     microbatch = probe(model, device, vision)
     use_attention(base, "eager")  # the reference: SDPA leaves out soft caps
@@ -190,8 +219,10 @@ def _why_trees_differ(
     model: nn.Module, microbatch: MicroBatch, as_rows: list[layer_inputs.LayerInputs], expected: Tensor
 ) -> str | None:
     """In half precision, rounding would hide wrong positions or masks in the output. So those are compared directly."""
-    config, inputs = unwrap(model).config.get_text_config(), tree_inputs(microbatch)
-    forest = inputs.arguments["token_forest"] = layer_inputs.ForestWithoutAttention()
+    config = unwrap(model).config.get_text_config()
+    inputs = tree_inputs(microbatch)
+    forest = layer_inputs.ForestWithoutAttention()
+    inputs.arguments["token_forest"] = forest
     with layer_inputs.recording(model) as as_trees:
         in_place_of_head(model, inputs, lambda _, hidden: hidden)
     if not len(forest.windows_used) == len(as_rows) == config.num_hidden_layers:
@@ -212,7 +243,9 @@ def probe(model: nn.Module, device: torch.device, vision: Vision | None = None) 
     """Two small trees, so that a token which sees a sibling or another tree gives itself away."""
     vocabulary = unwrap(model).get_input_embeddings().num_embeddings
     tokens = torch.randint(vocabulary, (6, 6), generator=torch.Generator().manual_seed(0))
-    first, second, *answers = (tokens.masked_fill(tokens == vision.token_id, 0) if vision else tokens).tolist()
+    if vision:
+        tokens = tokens.masked_fill(tokens == vision.token_id, 0)
+    first, second, *answers = tokens.tolist()
     samples = [
         Sample([Completion(prompt, answer, [0.0] * len(answer), "length", 0)], 0.0)
         for prompt, answer in zip((first, first, second, second), answers, strict=True)
@@ -227,7 +260,8 @@ def probe(model: nn.Module, device: torch.device, vision: Vision | None = None) 
 def _rounding(expected: Tensor, dtype: torch.dtype) -> Tensor:
     """How far a whole pass in that type may be from another."""
     exact = dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
-    return (1e-3 if exact else 0.1) * expected.float().norm() + 1e-4
+    relative = 1e-3 if exact else 0.1
+    return relative * expected.float().norm() + 1e-4
 
 
 def _agree(actual: Tensor, expected: Tensor, tolerance: Tensor | float, order: float = 2) -> bool:

@@ -6,14 +6,14 @@ Rounding flips near ties in a router, so engine and trainer would otherwise run 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_rollout.policy.layers import decoder_layers, forward_through
+from lightning_rollout.patches.transformers import forward_through, replace_forward
+from lightning_rollout.policy.layers import decoder_layers
 
 
 def expert_layers(model: nn.Module) -> dict[int, tuple[nn.Module, Any]]:
@@ -49,7 +49,8 @@ def stacked(choices: dict[int, Tensor]) -> Tensor:
 def enable_replay(model: nn.Module) -> None:
     """The model then follows a `routed_experts` argument. It travels with the call, so recomputed layers get it."""
     for depth, (layer, experts) in expert_layers(model).items():
-        vars(layer).update(routing_place=(depth, experts.num_experts), forward=MethodType(forward, layer))
+        vars(layer)["routing_place"] = (depth, experts.num_experts)
+        replace_forward(layer, forward)
 
 
 def forward(layer: Any, *args: Any, routed_experts: Tensor | None = None, **kwargs: Any) -> Any:
@@ -68,10 +69,11 @@ class _ForcedChoice(TorchFunctionMode):
     """Replaces only the router's top-k, so the model's own code still turns scores into weights, with gradients."""
 
     def __init__(self, chosen: Tensor, num_experts: int) -> None:
-        self._chosen, self._num_experts = chosen, num_experts
+        self._chosen = chosen
+        self._num_experts = num_experts
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        result = func(*args, **(kwargs or {}))
         ranks_experts = func in (torch.topk, Tensor.topk) and args[0].shape[-1] == self._num_experts
         if not ranks_experts or result.indices.numel() != self._chosen.numel():
             return result

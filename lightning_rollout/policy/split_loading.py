@@ -4,30 +4,32 @@ Transformers still does the reading, renaming and merging of experts. It hands o
 swapped for a stand-in that has its shape and takes no memory.
 """
 
-import os
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import distributed, nn
 from torch.nn.functional import pad
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from lightning_rollout.patches.transformers import READ_ONE_AT_A_TIME, was_loaded
 from lightning_rollout.policy.fingerprint import sample_of
+from lightning_rollout.utils.environ import temporary_environ
 
 
 @contextmanager
 def keeping_one_share() -> Iterator[None]:
     """For a call of `from_pretrained`."""
-    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    rank = distributed.get_rank()
+    ranks = distributed.get_world_size()
 
     def swap(module: nn.Module, name: str, loaded: Any) -> Any:
-        if not getattr(loaded, "_is_hf_initialized", False) or hasattr(loaded, "share"):
+        if not was_loaded(loaded) or hasattr(loaded, "share"):
             return None
         flat = loaded.detach().reshape(-1)
-        size = -(-len(flat) // ranks)
+        size = math.ceil(len(flat) / ranks)
         own = flat[rank * size :][:size]
         # Transformers ties two loaded weights only if they are equal, so a stand-in holds a digest of its values.
         digest = flat[:: len(flat) // 4096 + 1].sum()
@@ -36,13 +38,14 @@ def keeping_one_share() -> Iterator[None]:
         return stand_in
 
     # Its threads would otherwise read the whole checkpoint ahead.
-    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), register_module_parameter_registration_hook(swap):
+    with temporary_environ(READ_ONE_AT_A_TIME), register_module_parameter_registration_hook(swap):
         yield
 
 
 def assemble(parameter: nn.Parameter, device: torch.device) -> None:
     """Makes a parameter whole on `device`. All ranks must call it, if it is a stand-in."""
-    if (share := vars(parameter).pop("share", None)) is None:
+    share = vars(parameter).pop("share", None)
+    if share is None:
         parameter.data = parameter.data.to(device)
         return
     whole = share.new_empty(distributed.get_world_size() * len(share), device=device)
@@ -53,6 +56,7 @@ def assemble(parameter: nn.Parameter, device: torch.device) -> None:
 def widen(parameter: Any) -> None:
     """To fp32, in place. A stand-in stays one."""
     if hasattr(parameter, "share"):
-        parameter.share, parameter.data = parameter.share.float(), torch.zeros(()).expand(parameter.shape)
+        parameter.share = parameter.share.float()
+        parameter.data = torch.zeros(()).expand(parameter.shape)
     else:
         parameter.data = parameter.data.float()

@@ -13,7 +13,8 @@ def truncate_logits(logits: Tensor, sampling: Sampling, keep: Tensor | None = No
 
     `keep` [rows, 1] names tokens that stay in any case: rounding can put a sampled token just outside the set.
     """
-    use_top_k, use_top_p = 0 < sampling.top_k < logits.shape[-1], sampling.top_p < 1
+    use_top_k = 0 < sampling.top_k < logits.shape[-1]
+    use_top_p = sampling.top_p < 1
     if not (use_top_k or use_top_p):
         return logits
     excluded = torch.zeros_like(logits, dtype=torch.bool)

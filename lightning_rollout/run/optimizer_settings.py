@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.torch import LAST_RATES, inner_schedulers
 from lightning_rollout.run.settings import report_change
 from lightning_rollout.utils.plain_data import is_plain
 
@@ -18,7 +19,7 @@ def optimizer_settings(trainer: Trainer) -> Settings:
     """Call it before a checkpoint has restored them."""
     return {
         "groups": [_plain_part(group, "params") for group in _groups(trainer)],
-        "schedulers": [_plain_part(vars(scheduler), "_last_lr") for scheduler in _schedulers(trainer)],
+        "schedulers": [_plain_part(vars(scheduler), LAST_RATES) for scheduler in _schedulers(trainer)],
         "kinds": [type(scheduler).__name__ for scheduler in _schedulers(trainer)],
     }
 
@@ -39,18 +40,19 @@ def apply_changes(trainer: Trainer, new: Settings, old: Settings | None) -> None
     for scheduler, now, before in zip(_schedulers(trainer), new["schedulers"], old["schedulers"], strict=True):
         vars(scheduler).update(deepcopy(_changed(now, before)))
     for config in trainer.lr_scheduler_configs:
-        if isinstance(curve := config.scheduler, LambdaLR):  # its functions are this run's
+        curve = config.scheduler
+        if isinstance(curve, LambdaLR):  # its functions are this run's
             for group, base, factor in zip(curve.optimizer.param_groups, curve.base_lrs, curve.lr_lambdas, strict=True):
                 group["lr"] = base * factor(curve.last_epoch)
 
 
 def _inferred(trainer: Trainer) -> Settings:
     """From a restored state, the settings that training leaves alone."""
-    restored, fixed = optimizer_settings(trainer), ("initial_lr", "weight_decay", "base_lrs")
-    return restored | {
-        part: [{name: one[name] for name in fixed if name in one} for one in restored[part]]
-        for part in ("groups", "schedulers")
-    }
+    fixed = ("initial_lr", "weight_decay", "base_lrs")
+    settings = optimizer_settings(trainer)
+    for part in ("groups", "schedulers"):
+        settings[part] = [{name: one[name] for name in fixed if name in one} for one in settings[part]]
+    return settings
 
 
 def _changed(now: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
@@ -69,5 +71,5 @@ def _schedulers(trainer: Trainer) -> Iterator[Any]:
     """With those inside a SequentialLR or a ChainedScheduler."""
     found: list[Any] = [config.scheduler for config in trainer.lr_scheduler_configs]
     for scheduler in found:
-        found.extend(getattr(scheduler, "_schedulers", ()))
+        found.extend(inner_schedulers(scheduler))
         yield scheduler

@@ -40,8 +40,10 @@ def shards_weights(trainer: Trainer) -> bool:
 
 def engine_dtype(trainer: Trainer) -> torch.dtype:
     precision = str(trainer.precision)
-    if precision.startswith(("bf16", "16")):
-        return torch.bfloat16 if precision.startswith("bf16") else torch.float16
+    if precision.startswith("bf16"):
+        return torch.bfloat16
+    if precision.startswith("16"):
+        return torch.float16
     if trainer.strategy.root_device.type == "cpu":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

@@ -9,18 +9,23 @@ from lightning.pytorch import Trainer
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
+from lightning_rollout.patches.deepspeed import fp32_partitions, is_partitioned, partition
 from lightning_rollout.utils.memory import pinned_bytes, release_cached_memory
 
 
 def local(tensor: Any) -> Tensor:
     """What this rank holds of it."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor)
+    if isinstance(tensor, DTensor):
+        return tensor.to_local()
+    return partition(tensor) if is_partitioned(tensor) else tensor
 
 
 def optimized(optimizer: Any) -> list[Tensor]:
     """The tensors that it steps. ZeRO-3 keeps its fp32 partitions out of the groups between steps."""
-    in_groups = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    return getattr(optimizer, "fp32_partitioned_groups_flat", in_groups)
+    partitions = fp32_partitions(optimizer)
+    if partitions is not None:
+        return partitions
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def optimizer_tensors(trainer: Trainer) -> Iterator[Tensor]:
@@ -48,8 +53,9 @@ class Offload:
         self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)  # by size, since pinning is slow
 
     def move_out(self, tensors: Iterable[Tensor]) -> None:
-        storages = {storage.data_ptr(): storage for storage in (local(tensor).untyped_storage() for tensor in tensors)}
-        for storage in storages.values():
+        storages = [local(tensor).untyped_storage() for tensor in tensors]
+        distinct = {storage.data_ptr(): storage for storage in storages}
+        for storage in distinct.values():
             if storage.device == self._device and storage.nbytes() and storage.resizable():
                 copy = self._host_buffer(storage.nbytes())
                 copy.untyped_storage().copy_(storage)

@@ -12,6 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import wrap
 
+from lightning_rollout.patches.deepspeed import is_partitioned
+from lightning_rollout.patches.lightning import attached_trainer
 from lightning_rollout.policy.layers import decoder_layers
 from lightning_rollout.policy.split_loading import assemble
 from lightning_rollout.strategies.kinds import shards_weights
@@ -21,19 +23,36 @@ _HALF_DTYPES = {"bf16": torch.bfloat16, "16": torch.float16}
 
 
 def shard_model(module: LightningModule) -> None:
-    """Shards `module.model` and any `module.critic` as the Trainer's strategy asks. Call it from `configure_model`."""
-    trainer = module._trainer
+    """Shards a LightningModule's policy as the Trainer's strategy asks, one decoder layer at a time.
+
+    Call it from `configure_model`. It does nothing under a strategy that keeps the weights whole, or a second time.
+
+    Args:
+        module: Its `model` is sharded, and its `critic` if it has one.
+
+    Example::
+
+        class MyModule(L.LightningModule):
+            def configure_model(self):
+                lightning_rollout.shard_model(self)
+    """
+    trainer = attached_trainer(module)
     if trainer is None or not shards_weights(trainer):
         return
-    strategy, half = trainer.strategy, _HALF_DTYPES.get(str(trainer.precision).partition("-")[0])
     for name in ("model", "critic"):
-        if (model := getattr(module, name, None)) is None or is_sharded(model):
-            continue
-        if isinstance(strategy, ModelParallelStrategy):
-            shard = _fsdp2(trainer, half)
-        else:
-            shard = _fsdp(strategy) if isinstance(strategy, FSDPStrategy) else _zero(strategy, half)
-        setattr(module, name, _by_layers(model, shard, strategy.root_device))
+        model = getattr(module, name, None)
+        if model is not None and not is_sharded(model):
+            setattr(module, name, _by_layers(model, _sharder(trainer), trainer.strategy.root_device))
+
+
+def _sharder(trainer: Trainer) -> Sharder:
+    strategy = trainer.strategy
+    half = _HALF_DTYPES.get(str(trainer.precision).partition("-")[0])
+    if isinstance(strategy, ModelParallelStrategy):
+        return _fsdp2(trainer, half)
+    if isinstance(strategy, FSDPStrategy):
+        return _fsdp(strategy)
+    return _zero(strategy, half)
 
 
 def shard_frozen(model: nn.Module, trainer: Trainer) -> None:
@@ -44,7 +63,8 @@ def shard_frozen(model: nn.Module, trainer: Trainer) -> None:
 def _by_layers(model: nn.Module, shard: Sharder, device: torch.device) -> nn.Module:
     # FSDP hides a layer's parameters among its own, so those outside all layers are listed first.
     layers = decoder_layers(model)
-    outside = [one for name, one in model.named_parameters() if not name.startswith(tuple(f"{at}." for at in layers))]
+    prefixes = tuple(f"{name}." for name in layers)
+    outside = [parameter for name, parameter in model.named_parameters() if not name.startswith(prefixes)]
     for name, layer in layers.items():
         for parameter in layer.parameters():
             assemble(parameter, device)
@@ -57,7 +77,7 @@ def _by_layers(model: nn.Module, shard: Sharder, device: torch.device) -> nn.Mod
 
 
 def is_sharded(model: nn.Module) -> bool:
-    by_zero = hasattr(next(model.parameters()), "ds_id")
+    by_zero = is_partitioned(next(model.parameters()))
     return by_zero or isinstance(model, FSDPModule | FullyShardedDataParallel)
 
 
@@ -75,8 +95,10 @@ def _fsdp2(trainer: Trainer, half: torch.dtype | None) -> Sharder:
 
 def _fsdp(strategy: FSDPStrategy) -> Sharder:
     precision = strategy.mixed_precision_config
+    if precision is not None:
+        precision = replace(precision, buffer_dtype=None)  # keeps rotary frequencies exact
     options = {
-        "mixed_precision": precision and replace(precision, buffer_dtype=None),  # keeps rotary frequencies exact
+        "mixed_precision": precision,
         "device_id": strategy.root_device,
         "auto_wrap_policy": None,
         "use_orig_params": True,
@@ -89,7 +111,7 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
 
     def shard(unit: nn.Module) -> nn.Module:
         for parameter in unit.parameters():
-            if not hasattr(parameter, "ds_id"):
+            if not is_partitioned(parameter):
                 parameter.data = parameter.data.to(half or torch.float32)
         deepspeed.zero.Init(module=unit, config_dict_or_path=strategy.config, remote_device=strategy.remote_device)
         return unit

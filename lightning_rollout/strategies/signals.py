@@ -9,6 +9,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_rollout.patches.lightning import cluster_environment
+from lightning_rollout.patches.ray import is_rays_handler
 from lightning_rollout.strategies.kinds import world
 
 Handlers = dict[int, Any]
@@ -22,10 +24,16 @@ class Requeue(SIGTERMException):
 def users_handlers(trainer: Trainer) -> Handlers:
     """For the signals that end a run. Call it before Lightning installs its own."""
     numbers = [signal.SIGTERM]
-    environment = trainer._accelerator_connector.cluster_environment  # one device's strategy has none
+    environment = cluster_environment(trainer)
     if isinstance(environment, SLURMEnvironment) and environment.auto_requeue and environment.requeue_signal:
         numbers.append(environment.requeue_signal)
-    return {number: signal.getsignal(number) for number in numbers}
+    return {number: _users_handler(number) for number in numbers}
+
+
+def _users_handler(number: int) -> Any:
+    """A script that has called `ray.init` has Ray's handler, which would exit before the checkpoint is written."""
+    handler = signal.getsignal(number)
+    return signal.SIG_DFL if is_rays_handler(handler) else handler
 
 
 def take_over_signals(trainer: Trainer, users: Handlers) -> Handlers:
@@ -55,7 +63,8 @@ def is_terminated(trainer: Trainer) -> bool:
 
 def stop_if_terminated(trainer: Trainer) -> None:
     """All ranks call it, and stop if any has had a signal. The rollout that is under way is sampled again."""
-    received = set[int]().union(*world(trainer).gather(set(_received.get(trainer, ()))))
+    own = set(_received.get(trainer, ()))
+    received = {number for of_a_rank in world(trainer).gather(own) for number in of_a_rank}
     # A launcher that saw another rank fail would end the first while it still writes.
     status = 128 + signal.SIGTERM if trainer.is_global_zero else 0
     if received - {signal.SIGTERM}:

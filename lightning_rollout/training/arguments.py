@@ -19,7 +19,9 @@ _NOT_STORED = "not_stored"
 
 
 def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
-    model, algorithm, tokenizer = arguments["model"], arguments["algorithm"], arguments["tokenizer"]
+    model = arguments["model"]
+    algorithm = arguments["algorithm"]
+    tokenizer = arguments["tokenizer"]
     stored = dict(arguments)
     if isinstance(model, nn.Module):
         stored["model"] = unwrap(model).name_or_path or model
@@ -42,16 +44,17 @@ def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_stored(arguments: dict[str, Any]) -> None:
-    if missing := [name for name, value in arguments.items() if isinstance(value, dict) and _NOT_STORED in value]:
+    missing = [name for name, value in arguments.items() if isinstance(value, dict) and _NOT_STORED in value]
+    if missing:
         raise InputError(f"A checkpoint cannot hold the {missing} that it had. Pass them to `load_from_checkpoint`.")
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
     """Of a tokenizer, or of a processor that holds one."""
-    text, images = getattr(tokenizer, "tokenizer", tokenizer), getattr(tokenizer, "image_processor", None)
-    return digest(
-        [vocabulary_digest(text), text.eos_token_id, tokenizer.chat_template, images and images.to_dict()]
-    ).hex()
+    text = getattr(tokenizer, "tokenizer", tokenizer)
+    images = getattr(tokenizer, "image_processor", None)
+    image_settings = None if images is None else images.to_dict()
+    return digest([vocabulary_digest(text), text.eos_token_id, tokenizer.chat_template, image_settings]).hex()
 
 
 def _lora_fields(config: Any) -> Any:

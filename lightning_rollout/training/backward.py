@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.lightning import batch_index, zero_gradients_before_the_step
 from lightning_rollout.records import ExperienceBatch, MicroBatch
 from lightning_rollout.strategies.kinds import uses_deepspeed
 
@@ -22,10 +23,10 @@ def accumulate_gradients(
     if not module.automatic_optimization:
         raise InputError("Under manual optimization, loop over the batch and call `manual_backward`.")
     trainer = module.trainer
-    accumulation, place = trainer.accumulate_grad_batches, trainer.fit_loop.epoch_loop.batch_idx
+    accumulation, place = trainer.accumulate_grad_batches, batch_index(trainer)
     deepspeed: Any = trainer.model if uses_deepspeed(trainer) else None
     if place % accumulation == 0:
-        _zero_gradients_now(module, place)
+        zero_gradients_before_the_step(module, place)  # after it, the earlier micro-batches would be lost
     if deepspeed:
         deepspeed.set_gradient_accumulation_boundary(False)
     *earlier, last = batch
@@ -40,14 +41,3 @@ def accumulate_gradients(
         deepspeed.set_gradient_accumulation_boundary((place + 1) % accumulation == 0)
         loss.register_hook(lambda gradient: gradient * accumulation)  # Lightning divides by it, and DeepSpeed again
     return loss + total
-
-
-def _zero_gradients_now(module: Any, place: int) -> None:
-    """In place of Lightning, which does it after `training_step` and would lose the earlier micro-batches."""
-    vars(module).pop("optimizer_zero_grad", None)
-    module.optimizer_zero_grad(module.current_epoch, place, module.trainer.optimizers[0])
-
-    def skip_once(*_: Any) -> None:
-        del module.optimizer_zero_grad
-
-    module.optimizer_zero_grad = skip_once

@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import distributed
 from typing_extensions import override
 
+from lightning_rollout.patches.lightning import attached_trainer
+from lightning_rollout.patches.torch import NoticesConversion, own_modules
 from lightning_rollout.policy.fingerprint import Fingerprint, fingerprint
 from lightning_rollout.policy.loading import ModelSource, adds_nothing_at_first
 from lightning_rollout.strategies.kinds import shards_weights
@@ -23,7 +25,7 @@ class Origin(NamedTuple):
     is_same_policy: bool  # whether those two compute the same
 
 
-class LazyModelModule(LightningModule):
+class LazyModelModule(NoticesConversion, LightningModule):
     model: Any
     critic: Any
     origin: Origin | None = None  # once the weights have been read
@@ -31,8 +33,9 @@ class LazyModelModule(LightningModule):
 
     def __init__(self, source: ModelSource, critic: ModelSource | None) -> None:
         super().__init__()
-        for one in filter(None, (source, critic)):
-            one.check()
+        source.check()
+        if critic is not None:
+            critic.check()
         self._unread: tuple[ModelSource, ModelSource | None] | None = (source, critic)
         if not isinstance(source.model, str):
             self._read()
@@ -41,28 +44,32 @@ class LazyModelModule(LightningModule):
         """For checking a run that will not train."""
         if self._unread:
             source, critic = self._unread
-            self._unread = (replace(source, shapes_only=True), critic and replace(critic, shapes_only=True))
+            if critic is not None:
+                critic = replace(critic, shapes_only=True)
+            self._unread = (replace(source, shapes_only=True), critic)
 
     def _read(self) -> None:
-        unread, trainer = vars(self).get("_unread"), self._trainer
+        unread = vars(self).get("_unread")
         if unread is None:
             return
+        source, critic = unread
+        trainer = attached_trainer(self)
         split = trainer is not None and shards_weights(trainer) and distributed.is_initialized()
-        # A frozen base needs no more bits than it is used with. FSDP wants one type in a layer.
-        in_bf16 = (
-            trainer and str(trainer.precision).startswith("bf16") and not isinstance(trainer.strategy, FSDPStrategy)
-        )
-        (source, critic), options = unread, (split, torch.bfloat16 if in_bf16 else torch.float32)
-        if "model" not in self._modules:
-            base = source.load_base(*options)
+        frozen_dtype = _frozen_dtype(trainer)
+        children = own_modules(self)
+        if "model" not in children:
+            base = source.load_base(split, frozen_dtype)
             given = fingerprint(base)
-            model = self._modules["model"] = source.adapt(base)
+            model = source.adapt(base)
+            children["model"] = model
             self.origin = Origin(given, fingerprint(model), adds_nothing_at_first(source.peft_config))
-        self._modules["critic"], self._unread = critic and critic.load_critic(*options), None
+        children["critic"] = None if critic is None else critic.load_critic(split, frozen_dtype)
+        self._unread = None
 
     def _read_unless_launching(self) -> None:
         """Launchers walk the module before the ranks have met."""
-        if self._trainer is None or not shards_weights(self._trainer) or distributed.is_initialized():
+        trainer = attached_trainer(self)
+        if trainer is None or not shards_weights(trainer) or distributed.is_initialized():
             self._read()
 
     @override
@@ -77,9 +84,8 @@ class LazyModelModule(LightningModule):
         return super().named_modules(*args, **kwargs)
 
     @override
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def before_conversion(self) -> None:
         self._read_unless_launching()
-        return super()._apply(*args, **kwargs)
 
     @override
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,3 +96,10 @@ class LazyModelModule(LightningModule):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._read()
         return super().load_state_dict(*args, **kwargs)
+
+
+def _frozen_dtype(trainer: Trainer | None) -> torch.dtype:
+    """A frozen base needs no more bits than it is used with. FSDP wants one type in a layer."""
+    if trainer is None or isinstance(trainer.strategy, FSDPStrategy):
+        return torch.float32
+    return torch.bfloat16 if str(trainer.precision).startswith("bf16") else torch.float32

@@ -24,19 +24,24 @@ CPU_TOKENS = 4096
 _MOST_TOKENS = 32768  # by then even a small model's kernels take longer than their launches
 _MOST_WITH_IMAGES = 4096  # the image encoder's activations are not measured
 _TOKEN_STEP = 512
-_SHARE_OF_ROOM, _MARGIN = 0.9, 1 << 30  # for fragmentation, the rollout's own tensors and the libraries' workspaces
+# For fragmentation, the rollout's own tensors and the libraries' workspaces.
+_SHARE_OF_ROOM = 0.9
+_MARGIN = 1 << 30
 
 
 def state_plan(trainer: Trainer, policy: Policy) -> Plan:
     """What lasts from one pass to the next."""
-    ranks, stage = trainer.world_size, _zero_stage(trainer)
-    weights = trained = 0
+    ranks = trainer.world_size
+    stage = _zero_stage(trainer)
+    weights = 0
+    trained = 0
     for model in policy.models:
         layout = Layout(model)
         for parameter in model.parameters():
             size = layout.shape(parameter).numel() * parameter.element_size()
             weights += size
-            trained += size if parameter.requires_grad else 0
+            if parameter.requires_grad:
+                trained += size
     return {
         "weights": weights / (ranks if stage == 3 else 1),
         "gradients": trained / (ranks if stage >= 2 else 1),
@@ -47,8 +52,10 @@ def state_plan(trainer: Trainer, policy: Policy) -> Plan:
 
 def pass_plan(trainer: Trainer, policy: Policy, tokens: int, token_bytes: float) -> Plan:
     """What a forward and backward pass adds."""
-    width, base = compute_width(trainer), unwrap(policy.model)
-    config, head = base.config.get_text_config(), base.get_output_embeddings().weight
+    width = compute_width(trainer)
+    base = unwrap(policy.model)
+    config = base.config.get_text_config()
+    head = base.get_output_embeddings().weight
     head_numbers = config.vocab_size * config.hidden_size
     plan: Plan = {
         f"activations of {tokens} tokens": tokens * token_bytes,
@@ -121,7 +128,8 @@ def _zero_stage(trainer: Trainer) -> int:
 
 
 def _numbers_by_layer(model: nn.Module) -> list[int]:
-    layout, layers = Layout(model), decoder_layers(model).values()
+    layout = Layout(model)
+    layers = decoder_layers(model).values()
     return [sum(layout.shape(parameter).numel() for parameter in layer.parameters()) for layer in layers]
 
 

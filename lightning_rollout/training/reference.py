@@ -29,7 +29,8 @@ class Frozen:
     """A model that, with `offload`, is on the device only while it is `present`."""
 
     def __init__(self, model: nn.Module, device: torch.device, offload: bool) -> None:
-        self._model, self._away = model, Offload(device) if offload else None
+        self._model = model
+        self._away = Offload(device) if offload else None
         self._leave()
 
     @contextmanager
@@ -55,11 +56,14 @@ class Reference:
     """What the KL term is measured against: a teacher, or the policy at step 0."""
 
     def __init__(self, module: Any, chosen: Any, tokenizer: Any, start: Start) -> None:
-        self._module, self._start, self._chosen = module, start, None
-        if chosen is not None:
-            self._chosen = ModelSource(chosen if isinstance(chosen, nn.Module) else os.fspath(chosen))
-            if not isinstance(chosen, nn.Module):
-                check_vocabulary(os.fspath(chosen), tokenizer)
+        self._module = module
+        self._start = start
+        self._chosen: ModelSource | None = None
+        if isinstance(chosen, nn.Module):
+            self._chosen = ModelSource(chosen)
+        elif chosen is not None:
+            self._chosen = ModelSource(os.fspath(chosen))
+            check_vocabulary(os.fspath(chosen), tokenizer)
 
     @property
     def source(self) -> ModelSource | None:
@@ -69,7 +73,8 @@ class Reference:
     def ready(self, trainer: Trainer, offload: bool, vision: Vision | None) -> None:
         if self.source is None:
             return
-        device, sharded = trainer.strategy.root_device, shards_weights(trainer)
+        device = trainer.strategy.root_device
+        sharded = shards_weights(trainer)
         dtype = torch.bfloat16 if str(trainer.precision).startswith("bf16") else torch.float32
         self._model = self.source.copy().load_frozen(sharded, dtype)
         if sharded:

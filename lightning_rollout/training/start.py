@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.peft import is_lora_weight
 from lightning_rollout.policy.fingerprint import Fingerprint, fingerprint
 from lightning_rollout.policy.loading import ModelSource, leaves_base_alone
 from lightning_rollout.strategies.sharding import is_sharded
@@ -20,7 +21,8 @@ class Start:
     """
 
     def __init__(self, module: Any, is_reference: bool, continues: bool) -> None:
-        self._model, self._is_reference = module.model, is_reference
+        self._model = module.model
+        self._is_reference = is_reference
         origin = module.origin if isinstance(module, LazyModelModule) else None
         self._is_checked = origin is not None or is_reference  # else the module may have loaded the checkpoint itself
         now = None if is_sharded(self._model) else fingerprint(self._model)
@@ -28,7 +30,8 @@ class Start:
         # For each possible start, the likeliest first: a copy of it, or None if none is needed.
         self._copies: dict[Fingerprint | None, ModelSource | None] = {}
         if origin and is_reference and not origin.is_same_policy:
-            origin, is_untrained = None, False  # a random adapter, which only the model itself has
+            origin = None  # a random adapter, which only the model itself has
+            is_untrained = False
         if origin and (is_untrained or continues):
             self._add(origin.given, module.initial, is_untrained)
         if not is_untrained:
@@ -68,4 +71,4 @@ class Start:
 def _trains_only_an_adapter(model: nn.Module) -> bool:
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     configs = getattr(model, "peft_config", {}).values()
-    return bool(configs) and all(map(leaves_base_alone, configs)) and all("lora_" in name for name in trained)
+    return bool(configs) and all(map(leaves_base_alone, configs)) and all(map(is_lora_weight, trained))

@@ -11,7 +11,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+from lightning_rollout.patches.torch import set_allocator_settings
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 # What `cache_host_allocations` does, for a process that is yet to start.
 CACHING_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
@@ -34,13 +38,14 @@ def use_expandable_segments() -> None:
     """Without them, a few live tensors pin gigabytes that the engine needs. A choice in the environment wins."""
     settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     if "expandable_segments" not in settings and torch.cuda.get_allocator_backend() == "native":
-        torch._C._accelerator_setAllocatorSettings(f"{settings},expandable_segments:True".lstrip(","))
+        set_allocator_settings(f"{settings},expandable_segments:True".lstrip(","))
 
 
 def pinned_bytes(size: int) -> Tensor:
     """Page-locked host memory of just that size. Torch's own would round it up to a power of two."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    buffer, runtime = torch.frombuffer(pages, dtype=torch.uint8), torch.cuda.cudart()
+    buffer = torch.frombuffer(pages, dtype=torch.uint8)
+    runtime = torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, 0))
     # It holds `pages`, so that they stay mapped until they are unlocked.
     unlock = weakref.finalize(buffer, lambda address, _: runtime.cudaHostUnregister(address), buffer.data_ptr(), pages)

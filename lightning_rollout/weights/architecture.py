@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_rollout.patches.transformers import forget_implementations
 from lightning_rollout.weights.export import unwrap
 
 
@@ -21,6 +22,5 @@ def architecture(model: nn.Module, dtype: torch.dtype) -> tuple[Any, Any]:
     config.dtype = dtype
     # Believing a config that says "tied" of a head that is not, a loader would skip the head's weights.
     config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    config._attn_implementation = None
-    config._experts_implementation = None
+    forget_implementations(config)
     return model_class, config

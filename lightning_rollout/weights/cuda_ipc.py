@@ -25,7 +25,8 @@ def _call_driver(device: torch.device, function: str, *args: object) -> None:
     with torch.cuda.device(device):
         # A runtime call makes the device's primary context, the one torch uses, current on this thread.
         torch.cuda.synchronize()
-        if status := getattr(driver, function)(*args):
+        status = getattr(driver, function)(*args)
+        if status:
             name = ctypes.c_char_p()
             driver.cuGetErrorName(status, ctypes.byref(name))
             raise EngineError(f"{function} failed on the weight staging buffers: {(name.value or b'?').decode()}.")
@@ -33,7 +34,9 @@ def _call_driver(device: torch.device, function: str, *args: object) -> None:
 
 class CudaMemory:
     def __init__(self, pointer: ctypes.c_uint64, size: int, device: torch.device, release: str) -> None:
-        self._pointer, self._device, self._release = pointer, device, release
+        self._pointer = pointer
+        self._device = device
+        self._release = release
         self.__cuda_array_interface__ = {
             "shape": (size,),
             "typestr": "|u1",
@@ -55,7 +58,8 @@ class CudaMemory:
 
     @classmethod
     def open(cls, connection: Connection, size: int, device: torch.device) -> "CudaMemory":
-        handle, pointer = _IpcHandle.from_buffer_copy(connection.recv_bytes()), ctypes.c_uint64()
+        handle = _IpcHandle.from_buffer_copy(connection.recv_bytes())
+        pointer = ctypes.c_uint64()
         _call_driver(device, "cuIpcOpenMemHandle_v2", ctypes.byref(pointer), handle, _LAZY_ENABLE_PEER_ACCESS)
         return cls(pointer, size, device, release="cuIpcCloseMemHandle")
 

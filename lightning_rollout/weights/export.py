@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_rollout.patches.peft import is_adapted
+from lightning_rollout.patches.torch import is_persistent, own_buffers, own_modules, own_parameters, wrapped_module
 from lightning_rollout.weights.shards import Layout, Shard
-
-WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 class Adapter(NamedTuple):
@@ -20,10 +20,8 @@ class Adapter(NamedTuple):
 
 def peel(module: nn.Module) -> Any:
     """What is inside the wrappers of `torch.compile`, FSDP and activation checkpointing."""
-    for name in WRAPPED_AS:
-        if (inner := module._modules.get(name)) is not None:
-            return peel(inner)
-    return module
+    inner = wrapped_module(module)
+    return module if inner is None else peel(inner)
 
 
 def unwrap(model: nn.Module) -> Any:
@@ -123,14 +121,14 @@ def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, Any]]:
     while waiting:
         prefix, module = waiting.pop()
         module = peel(module)
-        layer = module if hasattr(type(module), "get_base_layer") else None
+        layer = module if is_adapted(module) else None
         if layer is not None:
             module = layer.get_base_layer()
-        for name, parameter in module._parameters.items():
+        for name, parameter in own_parameters(module).items():
             if parameter is not None:
                 yield prefix + name, parameter, layer if name == "weight" else None
-        for name, buffer in module._buffers.items():
-            if buffer is not None and name not in module._non_persistent_buffers_set:
+        for name, buffer in own_buffers(module).items():
+            if buffer is not None and is_persistent(module, name):
                 yield prefix + name, buffer, None
-        children = [(f"{prefix}{name}.", child) for name, child in module._modules.items() if child is not None]
+        children = [(f"{prefix}{name}.", child) for name, child in own_modules(module).items() if child is not None]
         waiting += reversed(children)

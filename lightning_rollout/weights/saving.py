@@ -3,7 +3,6 @@
 import os
 import re
 import tempfile
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,8 +15,11 @@ from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.peft import is_lora_weight
+from lightning_rollout.patches.torch import WRAPPED_AS
+from lightning_rollout.patches.transformers import model_from_config
 from lightning_rollout.weights.architecture import architecture
-from lightning_rollout.weights.export import WRAPPED_AS, Export, peel, unwrap
+from lightning_rollout.weights.export import Export, peel, unwrap
 from lightning_rollout.weights.filling import Buckets, assemble
 from lightning_rollout.weights.shards import Shard
 
@@ -28,19 +30,21 @@ ADAPTER_FOLDER = "adapter"
 
 def save_model(model: nn.Module, folder: Path, device: torch.device, writes: bool, merge: bool) -> None:
     """All ranks call it, and the one that `writes` does. `device` is where they can gather."""
-    export, adapted = Export(model, device), hasattr(peel(model), "get_base_model")
+    export = Export(model, device)
+    adapted = hasattr(peel(model), "get_base_model")
     whole = merge or not adapted
     # Transformers applies an adapter that it finds beside full weights, which would then count twice.
-    if (other := folder / ("adapter_config.json" if whole else "config.json")).exists():
+    other = folder / ("adapter_config.json" if whole else "config.json")
+    if other.exists():
         raise InputError(f"{folder} holds another kind of export ({other.name}). Use another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     if not writes and export.layout.group is None:
         return
     if adapted:
         shards = (
-            export.layout.shard(".".join(part for part in name.split(".") if part not in WRAPPED_AS), one, one.dtype)
+            export.layout.shard(_without_wrappers(name), one, one.dtype)
             for name, one in model.named_parameters()
-            if "lora_" in name or name.endswith("bias")
+            if is_lora_weight(name) or name.endswith("bias")
         )
         state = _gathered(shards, export.layout.group, device, folder if writes else None)
         if writes:
@@ -54,6 +58,10 @@ def save_model(model: nn.Module, folder: Path, device: torch.device, writes: boo
                 _skeleton(model, dtype).save_pretrained(scratch, state_dict=state)
                 # As it was read. `save_pretrained` would refuse a `temperature` without `do_sample`, which vLLM uses.
                 unwrap(model).generation_config.to_json_file(scratch / GENERATION_CONFIG_NAME)
+
+
+def _without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_AS)
 
 
 @contextmanager
@@ -74,18 +82,20 @@ def _replacing(folder: Path) -> Iterator[Path]:
 def write_weights(buckets: Buckets, folder: Path, also_as: dict[str, str]) -> None:
     """One file under the names that the model has in memory, for a running engine to read."""
     tensors = _on_disk(buckets, folder)
-    save_file(
-        tensors | {second: tensors[name].clone() for name, second in also_as.items()}, folder / "model.safetensors"
-    )
-    (folder / "model.safetensors").chmod(0o644)  # the folder decides who can read it
+    copies = {second: tensors[name].clone() for name, second in also_as.items()}
+    file = folder / "model.safetensors"
+    save_file(tensors | copies, file)
+    file.chmod(0o644)  # the folder decides who can read it
 
 
 def _gathered(shards: Iterable[Shard], group: Any, device: torch.device, spill: Path | None) -> dict[str, Tensor]:
     """Without `spill`, it only helps to gather."""
     buckets = Buckets(torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device), shards, group)
-    if spill is None:
-        deque(buckets, maxlen=0)
-    return _on_disk(buckets, spill) if spill else {}
+    if spill is not None:
+        return _on_disk(buckets, spill)
+    for _ in buckets:
+        pass
+    return {}
 
 
 def _on_disk(buckets: Buckets, folder: Path) -> dict[str, Tensor]:
@@ -104,6 +114,6 @@ def _skeleton(model: nn.Module, dtype: torch.dtype) -> Any:
     """The same model without wrappers or weights, which knows the names that its checkpoints use."""
     model_class, config = architecture(model, dtype)
     with torch.device("meta"):
-        skeleton = model_class._from_config(config, dtype=dtype)
+        skeleton = model_from_config(model_class, config, dtype=dtype)
     skeleton.generation_config = GenerationConfig()
     return skeleton

@@ -1,5 +1,6 @@
 """The part of each weight that this rank holds. Under FSDP, FSDP2 and ZeRO-3 alike it is one run of the flat tensor."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches import deepspeed
+from lightning_rollout.patches.torch import fsdp_parameters, fsdp_splits
 
 
 class Shard(NamedTuple):
@@ -37,35 +40,41 @@ class Layout:
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # after a pass without gradients, the root still shows its gathered copies
-            elif isinstance(module, FullyShardedDataParallel) and (handle := module._handle):
-                flat: Any = handle.flat_param
-                self.group = module.process_group if handle.uses_sharded_strategy else self.group
-                for parameter, shape, place in zip(flat._params, flat._shapes, flat._shard_param_infos, strict=True):
-                    self._in_flat_parameters[id(parameter)] = shape, place.intra_param_start_idx or 0
+            elif isinstance(module, FullyShardedDataParallel):
+                if fsdp_splits(module):
+                    self.group = module.process_group
+                for parameter, shape, start in fsdp_parameters(module):
+                    self._in_flat_parameters[id(parameter)] = (shape, start)
         for parameter in model.parameters():
             if isinstance(parameter, DTensor):
                 self.group = parameter.device_mesh.get_group(parameter.device_mesh.ndim - 1)
-            self.group = getattr(parameter, "ds_process_group", self.group)
+            elif deepspeed.is_partitioned(parameter):
+                self.group = deepspeed.partition_group(parameter)
             if self.group is not None:
                 break
 
     def shape(self, tensor: Tensor) -> torch.Size:
         """Of the whole weight."""
-        in_flat_parameter = self._in_flat_parameters.get(id(tensor))
-        return in_flat_parameter[0] if in_flat_parameter else getattr(tensor, "ds_shape", tensor.shape)
+        if id(tensor) in self._in_flat_parameters:
+            return self._in_flat_parameters[id(tensor)][0]
+        return deepspeed.whole_shape(tensor) if deepspeed.is_partitioned(tensor) else tensor.shape
 
     def shard(self, name: str, tensor: Any, dtype: torch.dtype) -> Shard:
-        shape, start = self.shape(tensor), 0
+        shape = self.shape(tensor)
+        start = 0
         if isinstance(tensor, DTensor):
             *outer, inner = tensor.placements
             if not inner.is_shard(0) or not all(placement.is_replicate() for placement in outer):
                 raise InputError(f"{name} is split as {tensor.placements}. Only FSDP's split by rows is supported.")
-            values, start = tensor.to_local(), self._rank * -(-shape[0] // self._ranks) * shape[1:].numel()
-        elif hasattr(tensor, "ds_tensor"):
-            start = self._rank * tensor.ds_tensor.ds_numel
-            values = tensor.ds_tensor[: max(0, shape.numel() - start)]  # without the padding
+            rows_for_each = math.ceil(shape[0] / self._ranks)
+            start = self._rank * rows_for_each * shape[1:].numel()
+            values = tensor.to_local()
+        elif deepspeed.is_partitioned(tensor):
+            start = self._rank * deepspeed.partition_length(tensor)
+            values = deepspeed.partition(tensor)[: max(0, shape.numel() - start)]  # without the padding
         elif id(tensor) in self._in_flat_parameters:
-            values, start = tensor, self._in_flat_parameters[id(tensor)][1]
+            _, start = self._in_flat_parameters[id(tensor)]
+            values = tensor
         else:  # all ranks have all of it
             values = tensor.reshape(-1)[:0] if self._rank else tensor
         return Shard(name, shape, dtype, values.detach().reshape(-1), start)

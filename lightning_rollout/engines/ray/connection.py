@@ -2,12 +2,13 @@
 
 import os
 from typing import Any
-from unittest import mock
 
 import torch
 
 from lightning_rollout.engines.services import RunContext
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.ray import keeping_sigterm_handler, on_loopback
+from lightning_rollout.utils.environ import temporary_environ
 
 
 class Cluster:
@@ -26,39 +27,66 @@ class Cluster:
         if not ray.is_initialized():
             address = address or os.environ.get("RAY_ADDRESS")
             try:
-                ray.init(address, log_to_driver=False) if address else _start_here(ray, context)
+                with keeping_sigterm_handler():
+                    if address:
+                        ray.init(address, log_to_driver=False)
+                    else:
+                        _start_here(ray, context)
             except (ConnectionError, ValueError) as error:
                 raise InputError(f"Ray could not be reached at {address}: {error}") from error
-            Cluster._ours, Cluster.is_local = True, not address
+            Cluster._ours = True
+            Cluster.is_local = not address
         Cluster._users += 1
         self._open = True
 
     def require_gpus(self, count: float) -> None:
         """Another cluster may still grow."""
-        if Cluster.is_local and (found := self.ray.cluster_resources().get("GPU", 0)) < count:
+        if not Cluster.is_local:
+            return
+        found = self.ray.cluster_resources().get("GPU", 0)
+        if found < count:
             raise InputError(
                 f"Ray needs {count:g} GPUs, and the trainer leaves {found:g} on this machine. "
                 "Lower the Trainer's `devices`, or give the `address` of a cluster."
             )
 
     def close(self) -> None:
-        if self._open:
-            self._open, Cluster._users = False, Cluster._users - 1
-            if Cluster._ours and not Cluster._users:
+        if not self._open:
+            return
+        self._open = False
+        Cluster._users -= 1
+        if Cluster._ours and not Cluster._users:
+            with keeping_sigterm_handler():
                 self.ray.shutdown()
-                Cluster._ours = Cluster.is_local = False
+            Cluster._ours = False
+            Cluster.is_local = False
 
 
 def _start_here(ray: Any, context: RunContext) -> None:
     """On loopback, with the GPUs that the trainer does not use."""
-    listed, taken = os.environ.get("CUDA_VISIBLE_DEVICES"), {device.index for device in context.devices}
-    names = listed.split(",") if listed else list(map(str, range(torch.cuda.device_count())))
-    free = [name for index, name in enumerate(names) if index not in taken] if context.device.type == "cuda" else []
-    # Ray puts the machine's address in place of loopback, unless it is told that there is no cluster.
-    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with (
-        mock.patch.dict(os.environ, variables, CUDA_VISIBLE_DEVICES=",".join(free)),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-    ):
-        resources = {"num_cpus": 1, "num_gpus": len(free), "object_store_memory": 1 << 28}
-        ray.init("local", include_dashboard=False, log_to_driver=False, **resources)
+    gpus = _free_gpus(context)
+    variables = {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        # Ray puts the machine's address in place of loopback, unless it is told that there is no cluster.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    with temporary_environ(variables), on_loopback():
+        ray.init(
+            "local",
+            num_cpus=1,
+            num_gpus=len(gpus),
+            object_store_memory=1 << 28,
+            include_dashboard=False,
+            log_to_driver=False,
+        )
+
+
+def _free_gpus(context: RunContext) -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    if context.device.type != "cuda":
+        return []
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = listed.split(",") if listed else [str(index) for index in range(torch.cuda.device_count())]
+    taken = {device.index for device in context.devices}
+    return [name for index, name in enumerate(names) if index not in taken]

@@ -12,6 +12,7 @@ from lightning_rollout.engines.spec import ModelSpec, Result, Watch
 from lightning_rollout.engines.transformers.decoding import Job, decode
 from lightning_rollout.engines.transformers.kv_cache import group_attention
 from lightning_rollout.errors import EngineError
+from lightning_rollout.patches.transformers import model_from_config
 from lightning_rollout.records import Request
 from lightning_rollout.utils.memory import cache_host_allocations, release_cached_memory
 from lightning_rollout.weights.broadcast import Channel
@@ -30,7 +31,9 @@ class TransformersBackend:
         # SDPA would silently leave out the soft cap on attention scores.
         attention = "eager" if getattr(spec.config, "attn_logit_softcapping", None) else None
         with spec.device, no_init_weights():
-            self._model = spec.model_class._from_config(spec.config, dtype=spec.dtype, attn_implementation=attention)
+            self._model = model_from_config(
+                spec.model_class, spec.config, dtype=spec.dtype, attn_implementation=attention
+            )
         self._model.tie_weights()
         group_attention(self._model)
         self._model.eval().requires_grad_(False)

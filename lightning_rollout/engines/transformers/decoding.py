@@ -22,13 +22,16 @@ from lightning_rollout.records import Request, Sampling
 
 class Job:
     def __init__(self, request: Request, watch: Watch | None) -> None:
-        self.request, self.watch, self.prompt_ids = request, watch, tuple(request.prompt_ids)
-        self.interrupted = self.finished = False
+        self.request = request
+        self.watch = watch
+        self.prompt_ids = tuple(request.prompt_ids)
+        self.interrupted = False
+        self.finished = False
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.routed: list[np.ndarray] = []
         # Jobs of one kind can share a batch. Images may have positions of their own, which padding would upset.
-        images = request.images and (request.images.digest, self.prompt_ids)
+        images = (request.images.digest, self.prompt_ids) if request.images else None
         self.kind = (replace(request.sampling, max_tokens=1), images)
 
     def add(self, token: int, logprob: float) -> Result | None:
@@ -37,14 +40,20 @@ class Job:
             return None
         self.token_ids.append(token)
         self.logprobs.append(logprob)
-        sampling = self.request.sampling
-        full = len(self.token_ids) == sampling.max_tokens
-        if reason := "stop" if token in sampling.stop_ids else "length" if full else "abort" * self.interrupted:
+        reason = self._finish_reason(token)
+        if reason:
             self.finished = True
             return Result(self.token_ids, self.logprobs, reason, np.concatenate(self.routed) if self.routed else None)
         if self.watch:
             self.watch([token])
         return None
+
+    def _finish_reason(self, token: int) -> str | None:
+        if token in self.request.sampling.stop_ids:
+            return "stop"
+        if len(self.token_ids) == self.request.sampling.max_tokens:
+            return "length"
+        return "abort" if self.interrupted else None
 
 
 Finished = list[tuple[Job, Result]]
@@ -55,14 +64,17 @@ _TOKENS_A_BIN = 256
 def decode(model: Any, jobs: list[Job], vision: dict[str, Any], record_routing: bool) -> Iterator[Finished]:
     """Yields the jobs that finished at each step. All must be of one kind."""
     with ExitStack() as hooks:
-        yield from _decode(model, jobs, vision, hooks.enter_context(routing.recording(model)) if record_routing else {})
+        choices = hooks.enter_context(routing.recording(model)) if record_routing else {}
+        yield from _decode(model, jobs, vision, choices)
 
 
 @torch.inference_mode()
 def _decode(model: Any, jobs: list[Job], vision: dict[str, Any], choices: dict[int, Tensor]) -> Iterator[Finished]:
-    sampling, device = jobs[0].request.sampling, model.device
+    sampling = jobs[0].request.sampling
+    device = model.device
     prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(job.prompt_ids for job in jobs))}
-    inputs = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, padding_side="left").to(device)
+    unpadded = [torch.tensor(prompt) for prompt in prompts]
+    inputs = pad_sequence(unpadded, batch_first=True, padding_value=-1, padding_side="left").to(device)
     mask = (inputs >= 0).long()
     last = max(len(job.prompt_ids) + job.request.sampling.max_tokens for job in jobs) - 1  # for finished rows too
 
@@ -74,7 +86,9 @@ def _decode(model: Any, jobs: list[Job], vision: dict[str, Any], choices: dict[i
 
     output = forward(inputs.clamp(min=0), **vision_arguments(vision, inputs))
     rows = torch.tensor([prompts[job.prompt_ids] for job in jobs], device=device)
-    cache, logits, mask = output.past_key_values, output.logits[rows, -1], mask[rows]
+    cache = output.past_key_values
+    logits = output.logits[rows, -1]
+    mask = mask[rows]
     cache.reorder_cache(rows)
     make_room(cache)
     # Drawn ahead from each request's own seed, so that its luck does not depend on the rest of the batch.
@@ -87,11 +101,15 @@ def _decode(model: Any, jobs: list[Job], vision: dict[str, Any], choices: dict[i
         tokens, logprobs = _sample(logits, sampling, draws[:, step, None].contiguous())
         results = list(map(Job.add, jobs, tokens[:, 0].tolist(), logprobs.tolist()))
         yield [(job, result) for job, result in zip(jobs, results, strict=True) if result]
-        if not (kept := [row for row, job in enumerate(jobs) if not job.finished]):
+        kept = [row for row, job in enumerate(jobs) if not job.finished]
+        if not kept:
             return
         if len(kept) <= _WORTH_KEEPING * len(jobs):
             rows = torch.tensor(kept, device=device)
-            jobs, tokens, mask, draws = [jobs[row] for row in kept], tokens[rows], mask[rows], draws[rows]
+            jobs = [jobs[row] for row in kept]
+            tokens = tokens[rows]
+            mask = mask[rows]
+            draws = draws[rows]
             cache.reorder_cache(rows)
         mask = torch.cat([mask, torch.ones_like(tokens)], dim=1)
         logits = forward(tokens, past_key_values=cache).logits[:, -1]
@@ -118,11 +136,14 @@ def _sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, 
 
 def _invert(probabilities: Tensor, draws: Tensor) -> Tensor:
     """Where each draw falls in the cumulative distribution: first its bin of tokens, and then its place in that."""
-    if spare := -probabilities.shape[1] % _TOKENS_A_BIN:
+    spare = -probabilities.shape[1] % _TOKENS_A_BIN
+    if spare:
         probabilities = pad(probabilities, (0, spare))
     bins = probabilities.view(len(draws), -1, _TOKENS_A_BIN)
     chosen, draws = _locate(bins.sum(dim=-1), draws)
-    return chosen * _TOKENS_A_BIN + _locate(bins.take_along_dim(chosen[..., None], dim=1)[:, 0], draws)[0]
+    chosen_bins = bins.take_along_dim(chosen[..., None], dim=1)[:, 0]
+    places, _ = _locate(chosen_bins, draws)
+    return chosen * _TOKENS_A_BIN + places
 
 
 def _locate(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicLayer
 
+from lightning_rollout.patches.transformers import attention_implementation
 from lightning_rollout.policy.attention import use_attention
 
 GROUPED_ATTENTION = "rollout_grouped"
@@ -32,13 +33,20 @@ class _RoomyLayer(DynamicLayer):
         end = start + key_states.shape[2]
         if end > self._rooms[0].shape[2]:
             self._rooms = [_widened(states, end + _SPARE_TOKENS) for states in (self.keys, self.values)]
-        self._rooms[0][:, :, start:end], self._rooms[1][:, :, start:end] = key_states, value_states
-        self.keys, self.values = (room[:, :, :end] for room in self._rooms)
+        key_room, value_room = self._rooms
+        key_room[:, :, start:end] = key_states
+        value_room[:, :, start:end] = value_states
+        self._show(end)
         return self.keys, self.values
 
     def reorder_cache(self, rows: Tensor) -> None:
         self._rooms = [room.index_select(0, rows) for room in self._rooms]
-        self.keys, self.values = (room[:, :, : self.keys.shape[2]] for room in self._rooms)
+        self._show(self.keys.shape[2])
+
+    def _show(self, length: int) -> None:
+        key_room, value_room = self._rooms
+        self.keys = key_room[:, :, :length]
+        self.values = value_room[:, :, :length]
 
 
 def _widened(states: Tensor, length: int) -> Tensor:
@@ -65,7 +73,7 @@ def _grouped(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_m
 
 
 def group_attention(model: Any) -> None:
-    if model.config.get_text_config()._attn_implementation == "sdpa" and model._supports_attention_backend:
+    if attention_implementation(model) == "sdpa" and model.is_backend_compatible():
         use_attention(model, GROUPED_ATTENTION)
 
 

@@ -22,7 +22,9 @@ class PlannedLoad:
     """It is made and used between vLLM's `start_reload` and `finish_reload`."""
 
     def __init__(self, plan: Any, contents: Contents, device: torch.device) -> None:
-        self._plan, self._contents, self._device = plan, contents, device
+        self._plan = plan
+        self._contents = contents
+        self._device = device
         self._in_place: dict[str, Tensor] = {}  # the weights that this worker keeps whole, and as they come
         for name, (dtype, shape) in contents.items():
             parts = plan.get_dest(name)
@@ -38,7 +40,8 @@ class PlannedLoad:
         if not hasattr(reload, "plan_loads"):
             return None
         with suppress(RuntimeError):
-            plan = reload.plan_loads(model, [ParamMeta(name, *form) for name, form in contents.items()])
+            weights = [ParamMeta(name, dtype, shape) for name, (dtype, shape) in contents.items()]
+            plan = reload.plan_loads(model, weights)
             if all(plan.get_dest(name) is not None for name in contents):
                 return cls(plan, contents, device)
         return None

@@ -19,11 +19,12 @@ class NcclSender:
     def send(self, buckets: Buckets) -> None:
         """Each whole tensor is one broadcast, as servers expect with `packed` off."""
         stream = torch.cuda.current_stream(self._device)
-        for _, tensor in assemble(
-            buckets, lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device=self._device)
-        ):
+        for _, tensor in assemble(buckets, self._empty):
             self._group.broadcast(tensor, src=0, stream=stream)
         stream.synchronize()
+
+    def _empty(self, name: str, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._device)
 
     def close(self) -> None:
         self._group.destroy()

@@ -2,26 +2,15 @@
 
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from lightning_rollout.engines.vllm import adapter
 from lightning_rollout.engines.vllm.load_plan import Contents, PlannedLoad
 from lightning_rollout.errors import EngineError
+from lightning_rollout.patches.vllm import repack_for_cpu_kernels, replacing_load_weights
 from lightning_rollout.weights.broadcast import Channel
 from lightning_rollout.weights.staging import WeightReceiver
-
-
-def _repack_for_cpu_kernels(model: Any) -> None:
-    """The CPU kernels read packed weights, and vLLM's reload fails to pack these two kinds again, in silence."""
-    for layer in model.modules():
-        if isinstance(layer, ParallelLMHead) and layer.weight.numel():  # when tied to the embedding
-            layer.quant_method.process_weights_after_loading(layer)
-        elif hasattr(layer, "w13_weight") and isinstance(layer.quant_method, UnquantizedFusedMoEMethod):
-            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def _without_adapter_wrappers(names: set[str]) -> set[str]:
@@ -62,7 +51,7 @@ class StagingWorkerExtension:
                 if unwritten:
                     raise EngineError(f"The trainer's model has no weights for vLLM's {unwritten}.")
             if self.device.type == "cpu":
-                _repack_for_cpu_kernels(model)
+                repack_for_cpu_kernels(model)
 
     def rollout_can_serve(self, layers: list[str]) -> bool:
         return adapter.can_serve(self.model_runner.lora_manager, layers)
@@ -82,7 +71,7 @@ class StagingWorkerExtension:
         load_weights = model.load_weights
 
         def load(weights: Iterator[tuple[str, torch.Tensor]]) -> set[str] | None:
-            with mock.patch.object(model, "load_weights", load_weights):
+            with replacing_load_weights(model, load_weights):
                 if self._rollout_syncs == 1:
                     self._rollout_plan = PlannedLoad.of(model, self._rollout_contents, self.device)
                 if self._rollout_plan:
@@ -92,9 +81,10 @@ class StagingWorkerExtension:
             return self._rollout_written
 
         weights = self._rollout_noting_contents(self._rollout_receive())
-        with mock.patch.object(model, "load_weights", load):
+        with replacing_load_weights(model, load):
             self.reload_weights(weights_iterator=weights)
-        if not self._rollout_plan and (unread := next(weights, None)):
+        unread = None if self._rollout_plan else next(weights, None)
+        if unread is not None:
             raise EngineError(f"vLLM stopped reading weights before {unread[0]!r}.")
         self._rollout_syncs += 1
         return self._rollout_written

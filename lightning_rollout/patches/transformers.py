@@ -1,0 +1,61 @@
+"""What we need of Transformers beyond its public interface."""
+
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+# With these variables, `from_pretrained` reads a weight only when it is needed.
+READ_ONE_AT_A_TIME = {"HF_DEACTIVATE_ASYNC_LOAD": "1"}
+
+# Earlier Transformers checkpoint a layer's whole call. Later ones do it within the class's `forward`.
+_CHECKPOINTS_WITHIN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
+
+
+def attention_implementation(model: Any) -> str:
+    """The name of the one that the text model uses."""
+    return model.config.get_text_config()._attn_implementation
+
+
+def experts_implementation(model: Any) -> str:
+    """The name of the one that the text model uses."""
+    return model.config.get_text_config()._experts_implementation
+
+
+def forget_implementations(config: Any) -> None:
+    """A model that is built from the config then chooses its own attention and experts."""
+    config._attn_implementation = None
+    config._experts_implementation = None
+
+
+def model_from_config(model_class: Any, config: Any, **options: Any) -> Any:
+    """`AutoModel.from_config`, for a class that is already known."""
+    return model_class._from_config(config, **options)
+
+
+def was_loaded(parameter: Any) -> bool:
+    """During `from_pretrained`: whether the parameter holds the checkpoint's values."""
+    return getattr(parameter, "_is_hf_initialized", False)
+
+
+def replace_forward(layer: Any, forward: Callable[..., Any]) -> None:
+    """As a method, so that a copy of the model runs its own layers."""
+    layer.forward = MethodType(forward, layer)
+
+
+def has_replaced_forward(layer: Any) -> bool:
+    return "forward" in vars(layer)
+
+
+def forward_through(around: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a decoder layer's replaced `forward`: calls `around(plain_forward, layer, ...)`, in a recomputation too."""
+    forward = type(layer).forward
+    if not _CHECKPOINTS_WITHIN_FORWARD:
+        return around(forward, layer, *args, **kwargs)
+    call = partial(around, forward.__wrapped__, layer, **kwargs)
+    if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+        return layer._gradient_checkpointing_func(call, *args)
+    return call(*args)

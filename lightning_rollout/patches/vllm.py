@@ -1,0 +1,29 @@
+"""What we need of vLLM beyond its public interface. It runs in vLLM's worker process."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from lightning_rollout.patches.replacing import replacing
+
+
+def adapter_manager(worker_manager: Any) -> Any:
+    """The LoRAModelManager behind a model runner's `lora_manager`, which takes adapters from memory."""
+    return worker_manager._adapter_manager
+
+
+def replacing_load_weights(model: Any, load: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Within it, the worker's `reload_weights` hands the weights to `load`."""
+    return replacing(model, "load_weights", load)
+
+
+def repack_for_cpu_kernels(model: Any) -> None:
+    """The CPU kernels read packed weights, and vLLM's reload fails to pack these two kinds again, in silence."""
+    for layer in model.modules():
+        if isinstance(layer, ParallelLMHead) and layer.weight.numel():  # when tied to the embedding
+            layer.quant_method.process_weights_after_loading(layer)
+        elif hasattr(layer, "w13_weight") and isinstance(layer.quant_method, UnquantizedFusedMoEMethod):
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
