@@ -77,9 +77,9 @@ def memory_returned():
     release_cached_memory(tiny.CPU)
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture
 def sigterm_handler_restored():
-    """Ray installs one that exits, and leaves it for the tests that follow."""
+    """For a test that calls `ray.init`, which installs one that exits and leaves it for the tests that follow."""
     handler = signal.getsignal(signal.SIGTERM)
     yield
     signal.signal(signal.SIGTERM, handler)

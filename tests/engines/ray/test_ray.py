@@ -181,7 +181,7 @@ def test_a_frozen_model_for_which_ray_has_no_gpu_is_an_error(address, model_fold
         reference.start(RunContext(gpu, [gpu], None, None, None))
 
 
-def test_colocated_engines_under_ray_train(address, tmp_path):
+def test_colocated_engines_under_ray_train(address, tmp_path, sigterm_handler_restored):
     from ray.train import RunConfig, ScalingConfig
     from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment
     from ray.train.torch import TorchTrainer

@@ -16,7 +16,8 @@ from tests.support.paths import ROOT
 from tests.support.vllm_wheel import find, members, parameters, sources, text, wheel
 
 OURS = {file: file.read_text() for file in (ROOT / "lightning_rollout").rglob("*.py")}
-NODES = [node for file, source in OURS.items() if "from vllm" in source for node in ast.walk(ast.parse(source))]
+USING_VLLM = [source for source in OURS.values() if re.search(r"from (lightning_rollout\.patches\.)?vllm", source)]
+NODES = [node for source in USING_VLLM for node in ast.walk(ast.parse(source))]
 IMPORTED = {
     alias.name: node.module
     for node in NODES

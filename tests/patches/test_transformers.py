@@ -1,0 +1,74 @@
+"""What patches/transformers.py assumes."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM
+
+from lightning_rollout.patches import transformers as patches
+from tests import tiny
+
+
+def test_implementations_are_read_and_forgotten():
+    model = tiny.make_model("qwen3_moe")
+    model.set_attn_implementation("eager")
+    model.set_experts_implementation("eager")
+    assert (patches.attention_implementation(model), patches.experts_implementation(model)) == ("eager", "eager")
+    config = copy.deepcopy(model.config)
+    patches.forget_implementations(config)
+    rebuilt = patches.model_from_config(type(model), config)
+    assert patches.attention_implementation(rebuilt) == "sdpa"
+    assert patches.experts_implementation(rebuilt) in ("auto", "grouped_mm")
+
+
+def test_a_model_from_a_config_takes_the_options():
+    model = tiny.make_model()
+    built = patches.model_from_config(type(model), model.config, dtype=torch.bfloat16, attn_implementation="eager")
+    assert (type(built), built.dtype, patches.attention_implementation(built)) == (type(model), torch.bfloat16, "eager")
+
+
+@pytest.mark.parametrize("one_at_a_time", [True, False])
+def test_loaded_weights_are_marked_and_can_be_read_without_threads(model_folder, monkeypatch, one_at_a_time):
+    def note(module, name, parameter):
+        assert patches.was_loaded(parameter) == (not parameter.is_meta)
+        if patches.was_loaded(parameter):
+            new_threads.append(set(threading.enumerate()) - before)
+
+    if one_at_a_time:
+        for name, value in patches.READ_ONE_AT_A_TIME.items():
+            monkeypatch.setenv(name, value)
+    new_threads = []
+    before = set(threading.enumerate())
+    with register_module_parameter_registration_hook(note):
+        AutoModelForCausalLM.from_pretrained(model_folder)
+    readers = [thread for threads in new_threads for thread in threads if "ThreadPool" in thread.name]
+    assert new_threads and bool(readers) != one_at_a_time
+
+
+@pytest.mark.parametrize("checkpointed", [True, False])
+def test_a_replaced_forward_runs_inside_checkpointing_and_on_a_copys_own_layer(checkpointed):
+    def around(plain, layer, *args, **kwargs):
+        calls.append(layer)
+        return plain(layer, *args, **kwargs)
+
+    def forward(layer, *args, **kwargs):
+        return patches.forward_through(around, layer, *args, **kwargs)
+
+    def gradient(model):
+        model(torch.tensor([[5, 6, 7]]), use_cache=False).logits.square().sum().backward()
+        return tiny.flat_gradient(model)
+
+    calls = []
+    original = tiny.make_model().train()
+    layer = original.model.layers[0]
+    assert not patches.has_replaced_forward(layer)
+    patches.replace_forward(layer, forward)
+    assert patches.has_replaced_forward(layer)
+    model = copy.deepcopy(original)
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.testing.assert_close(gradient(model), gradient(tiny.make_model()))
+    assert calls == [model.model.layers[0]] * (2 if checkpointed else 1)
