@@ -30,8 +30,10 @@ def save_pretrained(module: Any, folder: str | os.PathLike[str], merge: bool = T
     """
     trainer = attached_trainer(module)
     writes = module.global_rank == 0
-    sharded = trainer is not None and shards_weights(trainer) and distributed.is_initialized()
-    device = trainer.strategy.root_device if sharded else next(module.model.parameters()).device
+    if trainer is not None and shards_weights(trainer) and distributed.is_initialized():
+        device = trainer.strategy.root_device
+    else:
+        device = next(module.model.parameters()).device
     with naming_full_disk(Path(folder)):
         save_model(module.model, Path(folder), device, writes, merge)
         if writes and getattr(module, "tokenizer", None) is not None:
