@@ -31,7 +31,19 @@ def as_json(messages: Any) -> str:
 
 @dataclass(frozen=True)
 class Sampling:
-    """The distribution that tokens are drawn from. A temperature of 0 is greedy, and a top_k of 0 is off."""
+    """The distribution that tokens are drawn from, and where a completion ends.
+
+    Args:
+        max_tokens: The most that one completion may have.
+        temperature: 0 is greedy.
+        top_p: Keeps the likeliest tokens that together have this probability. 1 is off.
+        top_k: Keeps so many of the likeliest tokens. 0 is off.
+        stop_ids: A completion ends with the first of these that is sampled.
+
+    Example::
+
+        sampling = Sampling(max_tokens=64, temperature=0.7, stop_ids=(tokenizer.eos_token_id,))
+    """
 
     max_tokens: int
     temperature: float = 1.0
@@ -66,7 +78,18 @@ class Images:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """What an engine is asked for."""
+    """What an engine is asked for: one completion of one prompt.
+
+    Args:
+        prompt_ids: The prompt's tokens, with any chat template already applied.
+        sampling: How the completion is drawn.
+        seed: Equal requests under equal weights draw the same tokens.
+        images: Those that the prompt's image tokens stand for.
+
+    Example::
+
+        completion = await engine.generate(Request(tokenizer.encode("2 + 2 ="), Sampling(16), seed=0))
+    """
 
     prompt_ids: Sequence[int]
     sampling: Sampling
@@ -156,7 +179,9 @@ class Episode:
     def finish_reason(self) -> str:
         if self.failure is not None:
             return "error"
-        return "length" if self.cut_short else self.turns[-1].finish_reason if self.turns else "stop"
+        if self.cut_short:
+            return "length"
+        return self.turns[-1].finish_reason if self.turns else "stop"
 
     @property
     def token_ids(self) -> list[int]:
@@ -178,17 +203,45 @@ class Episode:
 
 @dataclass(slots=True)
 class Group:
+    """The episodes that were sampled for one prompt, whose rewards are compared with each other.
+
+    Args:
+        prompt: With its row of the data set in `prompt.columns`.
+        episodes: Each has its `text`, `scores`, `reward` and `advantage`.
+        metrics: What the rewards logged, by name.
+
+    Example::
+
+        for group in batch.groups:
+            print(group.prompt.text, [episode.reward for episode in group.episodes])
+    """
+
     prompt: Prompt
     episodes: list[Episode]
-    metrics: dict[str, list[float]] = field(default_factory=dict)  # logged by the rewards
+    metrics: dict[str, list[float]] = field(default_factory=dict)
 
     @property
     def varies(self) -> bool:
+        """Whether the scored episodes' rewards differ."""
         return len({episode.reward for episode in self.episodes} - {None}) > 1
 
     @property
     def outcome_varies(self) -> bool:
-        return len({episode.outcome for episode in self.episodes if episode.reward is not None} - {None}) > 1
+        """The same for the main reward alone."""
+        outcomes = {episode.outcome for episode in self.episodes if episode.reward is not None}
+        return len(outcomes - {None}) > 1
+
+
+@dataclass(frozen=True, slots=True)
+class SupervisedRow:
+    """A row whose replies are given. Each stands as the call that would have sampled it, without logprobs."""
+
+    turns: Sequence[Completion]
+    weight: float  # of the supervised loss
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(turn.token_ids) for turn in self.turns)
 
 
 @dataclass
@@ -225,6 +278,12 @@ class MicroBatch:
     entropy: Tensor | None = None  # [m], with its gradient
     metrics: dict[str, Tensor] = field(default_factory=dict)  # [m] each, to be logged as means over tokens
     padded_shape: tuple[int, int] | None = None  # `measure_paths`, from before a move to a GPU would make it a sync
+    # The s tokens of supervised rows, if there are any. They are in the trees, and in none of the [m] tensors.
+    supervised_source_index: Tensor | None = None  # [s]
+    supervised_target_ids: Tensor | None = None  # [s]
+    supervised_weights: Tensor | None = None  # [s] fp32, as `loss_weights`
+    supervised_logprobs: Tensor | None = None  # [s] left by the first `token_logprobs` call with gradients
+    supervised_loss_added: bool = False  # by `accumulate_gradients`
 
     def measure_paths(self) -> tuple[int, int]:
         """How many paths lead through the trees, and the tokens in the longest."""
@@ -236,7 +295,9 @@ class MicroBatch:
         to_gpu = torch.device(device).type == "cuda"
         tensors = {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
         moved: dict[str, Any] = {name: value.to(device, non_blocking=to_gpu) for name, value in tensors.items()}
-        shape = self.padded_shape or (self.measure_paths() if to_gpu else None)
+        shape = self.padded_shape
+        if shape is None and to_gpu:
+            shape = self.measure_paths()
         return replace(self, **moved, metrics={}, padded_shape=shape)
 
 

@@ -1,6 +1,7 @@
 """The forward pass: a micro-batch in, the logprobs of its sampled tokens out."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,18 +20,62 @@ class Inputs(NamedTuple):
 
 
 def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
-    """The fp32 logprob of each of `microbatch.target_ids`, under the settings that it was sampled with."""
+    """The fp32 logprob of each of `microbatch.target_ids`, under the settings that it was sampled with.
+
+    With gradients on, it leaves each token's `entropy` on the micro-batch. The first such call also scores the
+    micro-batch's supervised tokens in the same pass, for `accumulate_gradients` to add their loss.
+
+    Args:
+        model: A Hugging Face causal language model, which may be wrapped or sharded.
+        microbatch: On the model's device.
+
+    Example::
+
+        def loss(self, microbatch):
+            logprobs = token_logprobs(self.model, microbatch)
+            return -(logprobs * microbatch.advantages * microbatch.loss_weights).sum()
+    """
     transform = LogitTransform.of(unwrap(model).config)
+    sampled = len(microbatch.target_ids)
+    sources = microbatch.supervised_source_index
+    if not torch.is_grad_enabled() or microbatch.supervised_logprobs is not None:
+        sources = None
 
     def score(head: nn.Module, hidden: Tensor) -> Tensor:
-        logprobs, entropy = head_logprobs(hidden, head, microbatch.target_ids, transform, microbatch.sampling)
+        if sources is None:
+            logprobs, entropy = head_logprobs(hidden, head, microbatch.target_ids, transform, microbatch.sampling)
+        else:
+            logprobs, entropy = _score_with_supervised(hidden, head, microbatch, transform)
         if logprobs.requires_grad:
             microbatch.entropy = entropy
             if microbatch.logprobs is None:
-                microbatch.logprobs = logprobs.detach()
+                microbatch.logprobs = logprobs.detach()[:sampled]
         return logprobs
 
-    return in_place_of_head(model, model_inputs(model, microbatch), score)
+    if sources is None:
+        return in_place_of_head(model, model_inputs(model, microbatch), score)
+    # One tensor leaves the head, so that a gradient of either part makes a sharded model gather its weights.
+    both = replace(microbatch, source_index=torch.cat([microbatch.source_index, sources]))
+    logprobs = in_place_of_head(model, model_inputs(model, both), score)
+    if logprobs.requires_grad:
+        microbatch.supervised_logprobs = logprobs[sampled:]
+    return logprobs[:sampled]
+
+
+def _score_with_supervised(
+    hidden: Tensor, head: nn.Module, microbatch: MicroBatch, transform: LogitTransform
+) -> tuple[Tensor, Tensor]:
+    """The logprobs of the sampled tokens followed by those of the supervised ones, and the entropy of the former."""
+    assert microbatch.supervised_target_ids is not None
+    sampled = len(microbatch.target_ids)
+    plain = replace(microbatch.sampling, temperature=1.0, top_k=0, top_p=1.0)
+    if microbatch.sampling == plain:  # each call of the head keeps logits and a copy of its weights
+        targets = torch.cat([microbatch.target_ids, microbatch.supervised_target_ids])
+        logprobs, entropy = head_logprobs(hidden, head, targets, transform, plain)
+        return logprobs, entropy[:sampled]
+    logprobs, entropy = head_logprobs(hidden[:sampled], head, microbatch.target_ids, transform, microbatch.sampling)
+    supervised, _ = head_logprobs(hidden[sampled:], head, microbatch.supervised_target_ids, transform, plain)
+    return torch.cat([logprobs, supervised]), entropy
 
 
 def token_values(critic: nn.Module, microbatch: MicroBatch) -> Tensor:
@@ -44,7 +89,16 @@ def token_values(critic: nn.Module, microbatch: MicroBatch) -> Tensor:
 
 @torch.no_grad()
 def reference_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
-    """`token_logprobs` of a LoRA model's base, which needs no second copy of the weights."""
+    """`token_logprobs` of a LoRA model's base, which needs no second copy of the weights.
+
+    Args:
+        model: A model with PEFT's LoRA layers.
+        microbatch: On the model's device.
+
+    Example::
+
+        log_ratio = token_logprobs(self.model, microbatch) - reference_logprobs(self.model, microbatch)
+    """
     scalings: list[Any] = [layer.scaling for layer in model.modules() if hasattr(type(layer), "get_base_layer")]
     if not scalings:
         raise InputError("Only a model with a `peft_config` has its reference inside it.")
@@ -65,7 +119,7 @@ def uses_trees(model: nn.Module) -> bool:
 
 
 def model_inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
-    return (tree_inputs if uses_trees(model) else padded_inputs)(microbatch)
+    return tree_inputs(microbatch) if uses_trees(model) else padded_inputs(microbatch)
 
 
 def tree_inputs(microbatch: MicroBatch) -> Inputs:
@@ -83,8 +137,10 @@ def tree_inputs(microbatch: MicroBatch) -> Inputs:
 
 def padded_inputs(microbatch: MicroBatch) -> Inputs:
     """One right-padded row for each path through the trees, which is right for any causal model."""
-    positions, sources = microbatch.position_ids, microbatch.source_index
-    (count, longest), tokens = microbatch.padded_shape or microbatch.measure_paths(), len(positions)
+    positions = microbatch.position_ids
+    sources = microbatch.source_index
+    tokens = len(positions)
+    count, longest = microbatch.padded_shape or microbatch.measure_paths()
     places = torch.arange(tokens, device=positions.device)
     leaves = (microbatch.subtree_ends == places + 1).nonzero_static(size=count)[:, 0]
     # In depth-first order, a leaf's ancestor at some depth is the last token of that depth up to it.
@@ -112,19 +168,21 @@ def in_place_of_head(model: nn.Module, inputs: Inputs, compute: Callable[[nn.Mod
 
     That happens within the head's call, which is the only time that a sharded head has its weights.
     """
-    head, taken = unwrap(model).get_output_embeddings(), []
+    head = unwrap(model).get_output_embeddings()
+    states: list[Tensor] = []
+    results: list[Tensor] = []
 
     @torch.compiler.disable
-    def take(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-        taken.append(arguments[0].flatten(0, 1).index_select(0, inputs.sources))
-        return arguments[0].detach()[:, :0]
+    def take_states(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        states.append(arguments[0].flatten(0, 1).index_select(0, inputs.sources))
+        return arguments[0].detach()[:, :0]  # no tokens, so that the head's own product costs nothing
 
     @torch.compiler.disable
-    def replace(*_: Any) -> Tensor:
-        taken.append(compute(head, taken.pop()))
-        return taken[0].flatten()[None, :1, None].clone()
+    def replace_logits(*_: Any) -> Tensor:
+        results.append(compute(head, states.pop()))
+        return results[0].flatten()[None, :1, None].clone()
 
-    with head.register_forward_pre_hook(take), head.register_forward_hook(replace, prepend=True):
+    with head.register_forward_pre_hook(take_states), head.register_forward_hook(replace_logits, prepend=True):
         logits = model(**inputs.arguments, use_cache=False).logits
     # Adds nothing, but FSDP and ZeRO gather weights for the backward pass when a gradient reaches the model's output.
-    return taken[0] + logits[:, :0].sum()
+    return results[0] + logits[:, :0].sum()

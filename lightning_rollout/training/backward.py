@@ -18,11 +18,23 @@ def accumulate_gradients(
     """The sum of `loss_fn` over the micro-batches, with one's activations in memory at a time.
 
     Return it from `training_step` as it is: all but the last micro-batch have already been back-propagated.
+    The loss of the DataModule's `supervised` rows is added to what `loss_fn` returns.
+
+    Args:
+        module: The LightningModule, under automatic optimization.
+        batch: As `training_step` received it.
+        loss_fn: From a micro-batch to its share of the update's loss.
+
+    Example::
+
+        def training_step(self, batch):
+            return accumulate_gradients(self, batch, self.loss)
     """
     if not module.automatic_optimization:
         raise InputError("Under manual optimization, loop over the batch and call `manual_backward`.")
     trainer = module.trainer
-    accumulation, place = trainer.accumulate_grad_batches, trainer.fit_loop.epoch_loop.batch_idx
+    accumulation = trainer.accumulate_grad_batches
+    place = trainer.fit_loop.epoch_loop.batch_idx
     deepspeed: Any = trainer.model if uses_deepspeed(trainer) else None
     if place % accumulation == 0:
         _zero_gradients_now(module, place)
@@ -31,15 +43,25 @@ def accumulate_gradients(
     *earlier, last = batch
     total = torch.zeros((), device=module.device)
     for microbatch in earlier:
-        loss = loss_fn(microbatch)
+        loss = _with_supervised_loss(loss_fn(microbatch), microbatch)
         with torch.autocast(module.device.type, enabled=False):
             trainer.strategy.backward(loss if deepspeed else loss / accumulation, None)
         total += loss.detach()
-    loss = loss_fn(last)
+    loss = _with_supervised_loss(loss_fn(last), last)
     if deepspeed:
         deepspeed.set_gradient_accumulation_boundary((place + 1) % accumulation == 0)
         loss.register_hook(lambda gradient: gradient * accumulation)  # Lightning divides by it, and DeepSpeed again
     return loss + total
+
+
+def _with_supervised_loss(loss: Tensor, microbatch: MicroBatch) -> Tensor:
+    """If the loss did not call `token_logprobs`, there is nothing to add, and the run stops before the update."""
+    logprobs = microbatch.supervised_logprobs
+    if logprobs is None or microbatch.supervised_weights is None:
+        return loss
+    microbatch.supervised_logprobs = logprobs.detach()
+    microbatch.supervised_loss_added = True
+    return loss - (logprobs * microbatch.supervised_weights).sum()
 
 
 def _zero_gradients_now(module: Any, place: int) -> None:

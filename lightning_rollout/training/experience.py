@@ -1,149 +1,194 @@
 """Turns scored groups into micro-batches that carry all that the loss needs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from lightning_rollout.algorithms.aggregation import Totals
 from lightning_rollout.algorithms.credit import Trace, assign_credit, moments, whitened
 from lightning_rollout.algorithms.kl import adapted
 from lightning_rollout.data.packing import Sample, chains, filler, pack
-from lightning_rollout.policy.logprobs import token_logprobs, token_values, uses_trees
-from lightning_rollout.records import Completion, ExperienceBatch, Group, MicroBatch, Sampling
+from lightning_rollout.policy.logprobs import uses_trees
+from lightning_rollout.records import Completion, ExperienceBatch, Group, MicroBatch, Sampling, SupervisedRow
 from lightning_rollout.strategies.kinds import world
 from lightning_rollout.training.memory_plan import choose_token_budget
+from lightning_rollout.training.passes import run_passes
+from lightning_rollout.training.pieces import Piece, copy_from_traces, copy_to_traces
 from lightning_rollout.training.policy import Policy
 
-_Piece = tuple[Trace, slice]  # some of an episode's sampled tokens
 _ENOUGH_FOR_A_CPU = 1000  # tokens in a pass: more would only spill out of its caches
 
 
+class _TracedGroup(NamedTuple):
+    group: Group
+    traces: list[Trace]  # one for each of its episodes
+
+
 class ExperienceMaker:
+    """Packs a rollout, runs the passes that must see the weights that sampled it, and gives each token its credit."""
+
     def __init__(self, trainer: Trainer, policy: Policy, sampling: Sampling, max_tokens: int | None) -> None:
-        self._trainer, self._policy, self._sampling = trainer, policy, sampling
+        self._trainer = trainer
+        self._policy = policy
+        self._sampling = sampling
         self.max_tokens = max_tokens  # in a micro-batch. If None, it is chosen after the first rollout.
-        self.algorithm, self.kl_coef = policy.algorithm, policy.algorithm.beta
+        self.algorithm = policy.algorithm
+        self.kl_coef = policy.algorithm.beta
         self.skips_zero_advantage = bool(getattr(trainer.lightning_module, "skip_zero_advantage", False))
-        own_loss = not getattr(trainer.lightning_module, "loss_is_known", False)
-        self._whole_episodes = own_loss or self.algorithm.needs_whole_episodes
+        loss_is_known = getattr(trainer.lightning_module, "loss_is_known", False)
+        self._whole_episodes = not loss_is_known or self.algorithm.needs_whole_episodes
         self.in_use: list[ExperienceBatch] = []  # the minibatches of a rollout that serves several updates
 
-    def make(self, parts: list[list[Group]], probes: Sequence[Completion] = ()) -> list[ExperienceBatch]:
-        """Each part is an update's minibatch, or all together are the batches that one update accumulates.
+    def make(
+        self,
+        parts: list[list[Group]],
+        probes: Sequence[Completion] = (),
+        supervised: Sequence[Sequence[SupervisedRow]] = (),
+    ) -> list[ExperienceBatch]:
+        """One batch for each part. All ranks must call it.
 
-        `probes` join the first, and carry no loss.
+        Args:
+            parts: This rank's groups. Each part is an update's minibatch, or all together are the batches that one
+                update accumulates.
+            probes: They join the first batch, and carry no loss.
+            supervised: The rows of each step, as `Supervised.take` gives them on every rank.
         """
-        max_tokens = self.max_tokens = self.max_tokens or choose_token_budget(self._trainer, self._policy)
-        traces = [[self._traces(group) for group in part] for part in parts]
-        flat = [[trace for group in part for trace in group] for part in traces]
-        if self.algorithm.num_minibatches > 1:
-            totals = [self._totals(part) for part in flat]
-        else:
-            totals = [self._totals([trace for part in flat for trace in part])] * len(parts)
-        numbered: list[_Piece] = []
-        batches = [
-            ExperienceBatch(groups, self._pack(part, total, numbered, max_tokens, () if place else probes))
-            for place, (groups, part, total) in enumerate(zip(parts, flat, totals, strict=True))
-        ]
+        if self.max_tokens is None:
+            self.max_tokens = choose_token_budget(self._trainer, self._policy)
+        traced = [[self._traced(group) for group in part] for part in parts]
+        traces = [[trace for group in part for trace in group.traces] for part in traced]
+        totals = self._totals_by_part(traces)
+        given = self._supervised_samples(supervised, len(parts))
+
+        pieces: list[Piece] = []
+        batches = []
+        for place, groups in enumerate(parts):
+            samples = []
+            if place == 0:
+                samples += [Sample([probe], advantage=0.0, weight=0.0) for probe in probes]
+            samples += self._samples(traces[place], totals[place], pieces)
+            samples += given[place]
+            batches.append(ExperienceBatch(groups, self._pack(samples, self.max_tokens)))
+
         microbatches = [microbatch for batch in batches for microbatch in batch]
-        self._run_models(microbatches)
+        run_passes(self._trainer, self._policy, self._sampling, microbatches)
         if not self.algorithm.advantages_are_final or self.algorithm.kl_target:
-            _hand_out(microbatches, numbered)
+            copy_to_traces(microbatches, pieces)
         if not self.algorithm.advantages_are_final:
-            self._estimate_advantages([group for part in traces for group in part])
-            _take_back(microbatches, numbered)
+            self._estimate_advantages([group for part in traced for group in part])
+            copy_from_traces(microbatches, pieces)
         if self.algorithm.kl_target:
-            self._adapt_kl_coef([trace for trace, piece in numbered if not piece.start], self.algorithm.kl_target)
+            packed = [piece.trace for piece in pieces if piece.tokens.start == 0]
+            self._adapt_kl_coef(packed, self.algorithm.kl_target)
         return batches
 
-    def _traces(self, group: Group) -> list[Trace]:
-        algorithm, limit = self.algorithm, self._sampling.max_tokens
-        return [Trace(one, algorithm.shaped_reward(one, limit), algorithm.trains_on(one)) for one in group.episodes]
+    def _traced(self, group: Group) -> _TracedGroup:
+        traces = []
+        for episode in group.episodes:
+            reward = self.algorithm.shaped_reward(episode, self._sampling.max_tokens)
+            traces.append(Trace(episode, reward, self.algorithm.trains_on(episode)))
+        return _TracedGroup(group, traces)
+
+    def _totals_by_part(self, parts: list[list[Trace]]) -> list[Totals]:
+        """Those of the update that each part belongs to."""
+        if self.algorithm.num_minibatches > 1:
+            return [self._totals(part) for part in parts]
+        return [self._totals([trace for part in parts for trace in part])] * len(parts)
 
     def _totals(self, traces: list[Trace]) -> Totals:
-        own = (sum(trace.episode.num_tokens for trace in traces if trace.trained), len(traces))
-        tokens, sequences = map(sum, zip(*world(self._trainer).gather(own), strict=True))
-        return Totals(tokens, sequences, self._sampling.max_tokens)
+        own_tokens = sum(trace.episode.num_tokens for trace in traces if trace.trained)
+        by_rank = world(self._trainer).gather((own_tokens, len(traces)))
+        return Totals(
+            tokens=sum(tokens for tokens, _ in by_rank),
+            sequences=sum(sequences for _, sequences in by_rank),
+            max_length=self._sampling.max_tokens,
+        )
 
-    def _pack(
-        self, traces: list[Trace], totals: Totals, numbered: list[_Piece], max_tokens: int, probes: Sequence[Completion]
-    ) -> list[MicroBatch]:
-        kept = [one for one in traces if one.trained and (one.episode.advantage or not self.skips_zero_advantage)]
+    def _worth_packing(self, traces: list[Trace]) -> list[Trace]:
+        kept = [trace for trace in traces if trace.trained]
+        if self.skips_zero_advantage:
+            kept = [trace for trace in kept if trace.episode.advantage]
         # One of each engine's stays: wrong weights make all rewards equal, and the logprob check must see them.
-        witnesses = {trace.engine: trace for trace in reversed(traces) if trace.episode.turns}
-        kept += [witnesses[engine] for engine in sorted(witnesses.keys() - {trace.engine for trace in kept})]
-        samples = [Sample([probe], 0.0, 0.0) for probe in probes]
-        for trace in kept:
+        first_by_engine = {trace.engine: trace for trace in reversed(traces) if trace.episode.turns}
+        unseen = first_by_engine.keys() - {trace.engine for trace in kept}
+        return kept + [first_by_engine[engine] for engine in sorted(unseen)]
+
+    def _samples(self, traces: list[Trace], totals: Totals, pieces: list[Piece]) -> list[Sample]:
+        """Appends each sample's piece to `pieces`, where its number points."""
+        samples = []
+        for trace in self._worth_packing(traces):
             episode = trace.episode
             weight = self.algorithm.token_weight(episode.num_tokens, totals) if trace.trained else 0.0
             # Calls that share little may part, so that a long episode stays within `max_tokens`.
-            parts, start = [episode.turns] if self._whole_episodes else chains(episode.turns), 0
+            parts = [episode.turns] if self._whole_episodes else chains(episode.turns)
+            start = 0
             for turns in parts:
                 reward = trace.reward if trace.reward and turns is parts[-1] else 0.0
-                samples.append(Sample(turns, episode.advantage, weight, reward, len(numbered)))
-                numbered.append((trace, slice(start, start := start + sum(len(turn.token_ids) for turn in turns))))
-        # Lightning divides by the accumulation steps, and every strategy by the ranks.
-        scale = self._trainer.accumulate_grad_batches * self._trainer.world_size
-        padded = not all(map(uses_trees, self._policy.models))
-        # Ranks must all run the same layers, those that read images too.
+                samples.append(Sample(turns, episode.advantage, weight=weight, reward=reward, number=len(pieces)))
+                end = start + sum(len(turn.token_ids) for turn in turns)
+                pieces.append(Piece(trace, slice(start, end)))
+                start = end
+        return samples
+
+    def _supervised_samples(self, steps: Sequence[Sequence[SupervisedRow]], count: int) -> list[list[Sample]]:
+        """This rank's, for each of `count` parts. Every rank has all the rows, so none needs to ask for a total."""
+        rows = [row for step in steps for row in step]
+        samples = []
+        for place in range(count):
+            part = rows[place::count]
+            update = part if self.algorithm.num_minibatches > 1 else rows
+            tokens = sum(row.num_tokens for row in update)
+            own = part[self._trainer.global_rank :: self._trainer.world_size]
+            samples.append([Sample(row.turns, 0.0, weight=row.weight / tokens, supervised=True) for row in own])
+        return samples
+
+    def _pack(self, samples: list[Sample], max_tokens: int) -> list[MicroBatch]:
+        """As many micro-batches on every rank."""
+        trainer = self._trainer
         vision = self._policy.codec.vision
-        with_image = Sample([vision.blank()], 0.0, 0.0) if vision and self._trainer.world_size > 1 else None
-        enough = _ENOUGH_FOR_A_CPU if self._trainer.strategy.root_device.type == "cpu" else max_tokens
-        microbatches = pack(samples, self._sampling, scale, max_tokens, padded, with_image, enough)
-        missing = max(1, *world(self._trainer).gather(len(microbatches))) - len(microbatches)
-        microbatches += [filler(self._sampling, with_image) for _ in range(missing)]
+        with_image = None
+        if vision and trainer.world_size > 1:  # ranks must all run the same layers, those that read images too
+            with_image = Sample([vision.blank()], advantage=0.0, weight=0.0)
+        microbatches = pack(
+            samples,
+            self._sampling,
+            # Lightning divides by the accumulation steps, and every strategy by the ranks.
+            loss_weight=trainer.accumulate_grad_batches * trainer.world_size,
+            max_tokens=max_tokens,
+            padded=not all(uses_trees(model) for model in self._policy.models),
+            with_image=with_image,
+            enough=_ENOUGH_FOR_A_CPU if trainer.strategy.root_device.type == "cpu" else max_tokens,
+        )
+        most = max(world(trainer).gather(len(microbatches)))
+        while len(microbatches) < max(1, most):
+            microbatches.append(filler(self._sampling, with_image))
         for microbatch in microbatches:
             assert microbatch.versions is not None
-            microbatch.staleness = self._trainer.global_step - microbatch.versions
+            microbatch.staleness = trainer.global_step - microbatch.versions
+            microbatch.kl_coef = self.kl_coef
             if vision and microbatch.images:
-                microbatch.vision, microbatch.images = vision.arguments(microbatch.images), []
+                microbatch.vision = vision.arguments(microbatch.images)
+                microbatch.images = []
         return microbatches
 
-    def _run_models(self, microbatches: list[MicroBatch]) -> None:
-        """The passes that must see the weights as they were when the engine sampled, and the reference's."""
-
-        def run(field: str, compute: Callable[[MicroBatch], Tensor]) -> None:
-            with torch.no_grad(), self._trainer.precision_plugin.forward_context():
-                results = [compute(microbatch.to(self._trainer.strategy.root_device)) for microbatch in microbatches]
-            for microbatch, result in zip(microbatches, results, strict=True):  # afterwards, since each waits for a GPU
-                setattr(microbatch, field, result.cpu())
-
-        algorithm, policy = self.algorithm, self._policy
-        if algorithm.updates_per_rollout > 1 or algorithm.kl_target or (algorithm.beta and algorithm.kl_in == "reward"):
-            run("old_logprobs", partial(token_logprobs, policy.model))
-        if policy.critic is not None:
-            run("values", partial(token_values, policy.critic))
-        # The reference's own top-k might leave out the very tokens that were sampled.
-        whole = replace(self._sampling, top_k=0, top_p=1.0)
-        if policy.reference is not None:
-            with policy.reference.present() as logprobs:
-                run("ref_logprobs", lambda microbatch: logprobs(replace(microbatch, sampling=whole)))
-        for microbatch in microbatches:
-            microbatch.kl_coef = self.kl_coef
-            if policy.reference_service and microbatch.ref_logprobs is None:
-                microbatch.ref_logprobs = torch.zeros_like(microbatch.advantages)
-        if (policy.reference is not None or policy.reference_service) and whole != self._sampling:
-            run("ref_logprobs", partial(_renormalised_reference, policy.model, whole))
-
-    def _estimate_advantages(self, groups: list[list[Trace]]) -> None:
-        for group in groups:
-            assign_credit(self.algorithm, group, self.kl_coef)
+    def _estimate_advantages(self, groups: list[_TracedGroup]) -> None:
+        for traced in groups:
+            assign_credit(self.algorithm, traced.traces, self.kl_coef)
         if self.algorithm.whiten:
-            trained = [trace for group in groups for trace in group if trace.trained]
+            trained = [trace for traced in groups for trace in traced.traces if trace.trained]
             overall = torch.stack(world(self._trainer).gather(moments(trained))).sum(dim=0)
             for trace in trained:
                 trace.tokens["advantages"] = whitened(trace.tokens["advantages"], overall)
 
     def _adapt_kl_coef(self, traces: list[Trace], target: float) -> None:
         own = [float(trace.log_ratio.sum()) for trace in traces if trace.trained]
-        if episodes := [kl for part in world(self._trainer).gather(own) for kl in part]:
-            kl = sum(episodes) / len(episodes)
-            self.kl_coef = adapted(self.kl_coef, kl, target, len(episodes), self.algorithm.kl_horizon)
+        by_episode = [kl for rank in world(self._trainer).gather(own) for kl in rank]
+        if by_episode:
+            mean = sum(by_episode) / len(by_episode)
+            self.kl_coef = adapted(self.kl_coef, mean, target, len(by_episode), self.algorithm.kl_horizon)
 
     def state_dict(self, has_updates_to_go: bool) -> dict[str, Any]:
         """All ranks must call it. A rollout with updates to go cannot be sampled again, since its weights are gone."""
@@ -157,44 +202,20 @@ class ExperienceMaker:
         if self.algorithm.kl_target and state["kl_coef"] is not None:
             self.kl_coef = state["kl_coef"]
         # With other numbers of ranks or minibatches, the rest of the rollout is sampled afresh.
-        if [len(rank) for rank in state["unfinished"]] == [self.algorithm.num_minibatches] * self._trainer.world_size:
-            self.in_use = [
-                ExperienceBatch([], [MicroBatch(**one | {"sampling": Sampling(**one["sampling"])}) for one in batch])
-                for batch in state["unfinished"][self._trainer.global_rank]
-            ]
+        minibatches_by_rank = [len(rank) for rank in state["unfinished"]]
+        if minibatches_by_rank == [self.algorithm.num_minibatches] * self._trainer.world_size:
+            own = state["unfinished"][self._trainer.global_rank]
+            self.in_use = [ExperienceBatch([], [_restored(fields) for fields in batch]) for batch in own]
 
 
 def _stored(microbatch: MicroBatch) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(microbatch).items() if name != "padded_shape"}
-    return fields | {"sampling": asdict(microbatch.sampling)}
+    """Plain data. The `supervised_` fields appear only if there are such rows."""
+    fields = vars(microbatch) | {"sampling": asdict(microbatch.sampling)}
+    del fields["padded_shape"]
+    if microbatch.supervised_target_ids is None:
+        return {name: value for name, value in fields.items() if not name.startswith("supervised_")}
+    return fields
 
 
-def _renormalised_reference(model: Any, whole: Sampling, microbatch: MicroBatch) -> Tensor:
-    """Top-k and top-p raise the policy's logprobs. The reference's rise as much, or equal models would have a KL."""
-    assert microbatch.ref_logprobs is not None
-    truncated = token_logprobs(model, microbatch) if microbatch.old_logprobs is None else microbatch.old_logprobs
-    return truncated + (microbatch.ref_logprobs - token_logprobs(model, replace(microbatch, sampling=whole)))
-
-
-def _hand_out(microbatches: list[MicroBatch], pieces: list[_Piece]) -> None:
-    """Gives each trace its own tokens' part of what the models computed."""
-    for microbatch in microbatches:
-        lengths = microbatch.sample_index.bincount().tolist()
-        for field in ("old_logprobs", "ref_logprobs", "values"):
-            if (values := getattr(microbatch, field)) is not None:
-                for number, part in zip(microbatch.sample_ids.tolist(), values.split(lengths), strict=True):
-                    if number >= 0:
-                        trace, piece = pieces[number]
-                        trace.tokens.setdefault(field, part.new_zeros(trace.episode.num_tokens))[piece] = part
-
-
-def _take_back(microbatches: list[MicroBatch], pieces: list[_Piece]) -> None:
-    for microbatch in microbatches:
-        lengths = microbatch.sample_index.bincount().tolist()
-        for field in ("rewards", "advantages", *(["returns"] if microbatch.values is not None else [])):
-            values = torch.zeros_like(microbatch.advantages)
-            for number, part in zip(microbatch.sample_ids.tolist(), values.split(lengths), strict=True):
-                if number >= 0 and field in pieces[number][0].tokens:
-                    trace, piece = pieces[number]
-                    part.copy_(trace.tokens[field][piece])
-            setattr(microbatch, field, values)
+def _restored(fields: dict[str, Any]) -> MicroBatch:
+    return MicroBatch(**fields | {"sampling": Sampling(**fields["sampling"])})
