@@ -171,6 +171,10 @@ class RolloutCallback(Callback):
             policy.reference_service.check(self.sampling, policy.codec.tokenizer)
         completion = max(self.sampling.max_tokens, self.val_sampling.max_tokens)
         max_model_len = fit_lengths(data, stage, policy, self._runner, self.engine, completion)
+        if data.supervised and stage == "fit":
+            minibatches = policy.algorithm.num_minibatches
+            data.supervised.check_run(pl_module.automatic_optimization, self.replay_routing, minibatches)
+            data.supervised.tokenize(self._runner.renderer, policy.context_length)
         self.sampling, self.val_sampling = (
             replace(sampling, stop_ids=self._runner.renderer.stop_ids)
             for sampling in (self.sampling, self.val_sampling)

@@ -16,6 +16,7 @@ from lightning_rollout.data.keys import digest, prompt_digest
 from lightning_rollout.data.order import PromptOrder
 from lightning_rollout.data.sets import Sets, load_sets
 from lightning_rollout.data.sources import Table
+from lightning_rollout.data.supervised import Supervised
 from lightning_rollout.endpoint.settings import Endpoint
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.records import Prompt
@@ -35,6 +36,7 @@ class RolloutDataModule(LightningDataModule):
         max_tokens_per_microbatch: Bounds the memory of a forward and backward pass, and never changes the gradient.
             By default it is what fits the GPU, or 4096 on a CPU.
         test: For `Trainer.test` and `predict`. By default they use `val`.
+        supervised: Rows with given replies, whose cross-entropy joins each update's loss: see docs/supervised.md.
         answer_key: A column that the rewards also receive as `answer`.
         chat: Sends text prompts as a user's message, through the chat template.
         system_prompt: Begins every chat that has none. Implies `chat`.
@@ -55,6 +57,7 @@ class RolloutDataModule(LightningDataModule):
         max_tokens_per_microbatch: int | None = None,
         *,
         test: Sets | None = None,
+        supervised: Supervised | None = None,
         answer_key: str | None = None,
         chat: bool | None = None,
         system_prompt: str | None = None,
@@ -72,6 +75,11 @@ class RolloutDataModule(LightningDataModule):
             require_count("max_tokens_per_microbatch", max_tokens_per_microbatch)
         if max_prompt_length is not None:
             require_count("max_prompt_length", max_prompt_length)
+        if supervised is not None:
+            if not isinstance(supervised, Supervised):
+                raise InputError(f"`supervised` must be a `Supervised(source, ...)`, not {supervised!r:.80}.")
+            arguments |= {f"supervised.{name}": value for name, value in supervised.arguments.items()}
+        self.supervised = supervised
         self.prompts_per_step, self.shuffle = prompts_per_step, shuffle
         self.max_tokens_per_microbatch, self.max_prompt_length = max_tokens_per_microbatch, max_prompt_length
         self.format = ChatFormat(chat, system_prompt, chat_template_kwargs or {})
@@ -135,7 +143,9 @@ class RolloutDataModule(LightningDataModule):
     @override
     def train_dataloader(self) -> TrainingLoader:
         trainer, rollouts = self._link()
-        return FeedbackLoader(trainer, rollouts) if self.endpoint else PromptLoader(trainer, rollouts, self._order())
+        if self.endpoint:
+            return FeedbackLoader(trainer, rollouts, self.supervised)
+        return PromptLoader(trainer, rollouts, self.supervised, self._order())
 
     @override
     def val_dataloader(self) -> EvaluationLoader:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_rollout.data.supervised import require_supervised_loss
 from lightning_rollout.errors import require_count, require_positive
 from lightning_rollout.monitoring.display import log_completions
 from lightning_rollout.monitoring.gradient_check import GradientCheck
@@ -63,6 +64,7 @@ class Reporter:
 
     def check(self, trainer: Trainer, optimizer: Any) -> None:
         """DeepSpeed calls its hook for every batch, so what has been seen stays until the step is logged."""
+        require_supervised_loss(self._unchecked)
         self._step |= check_logprobs(trainer, self._unchecked, self._max_logprob_gap)
         self._step["skipped_update"] = float(self._gradients.skips(trainer, optimizer))
 

@@ -15,6 +15,7 @@ from lightning.pytorch import Trainer
 from typing_extensions import override
 
 from lightning_rollout.data.order import PromptOrder
+from lightning_rollout.data.supervised import Supervised
 from lightning_rollout.errors import InputError
 from lightning_rollout.monitoring.reporter import evaluation_stage
 from lightning_rollout.records import ExperienceBatch, Group, Prompt
@@ -68,6 +69,7 @@ class EvaluationLoader:
 class TrainingLoader(ABC):
     trainer: Trainer
     rollouts: Rollouts
+    supervised: Supervised | None
 
     def __len__(self) -> int:
         shape = self.rollouts.schedule.shape
@@ -104,7 +106,8 @@ class TrainingLoader(ABC):
             parts = [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         own = ({place: groups[place] for place in part if place in groups} for part in parts)
         balanced = [balance(world(self.trainer), prompts, part, maker.skips_zero_advantage) for part in own]
-        return maker.make(balanced, turn.probes)
+        supervised = self.supervised.take(first, count, self.rollouts.seed) if self.supervised else []
+        return maker.make(balanced, turn.probes, supervised)
 
     @abstractmethod
     def _gather(self, turn: Turn, first: int, count: int) -> Gathered:
