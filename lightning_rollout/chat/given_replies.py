@@ -1,7 +1,6 @@
 """The token ids that a model would have to sample, to give a reply that is already written."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
 
 from lightning_rollout.chat.codec import BREAK, encode_rendered
 from lightning_rollout.chat.images import without_images
@@ -56,7 +55,7 @@ def _last_turn(renderer: Renderer, before: Messages, chat: Messages, tools: Sequ
         ids = _ids_after(renderer, prompt_ids, whole_ids, whole_text.removeprefix(prompt_text))
     elif whole_text.startswith(template.render(before, tools, finished=True)):
         # The prompt opens the reply in a way that a finished one lacks, such as with a thinking tag.
-        shared = len(commonprefix([prompt_ids.tolist(), whole_ids.tolist()]))
+        shared = _shared_length(prompt_ids, whole_ids)
         prompt_ids = prompt_ids[:shared]
         ids = whole_ids[shared:].tolist()
     else:
@@ -70,6 +69,11 @@ def _ids_after(renderer: Renderer, prompt_ids: Sequence[int], whole_ids: Sequenc
     if list(whole_ids[: len(prompt_ids)]) == list(prompt_ids):
         return list(whole_ids[len(prompt_ids) :])
     return list(encode_rendered(renderer.codec.tokenizer, [text])[0])
+
+
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    length = min(len(first), len(second))
+    return next((place for place in range(length) if first[place] != second[place]), length)
 
 
 def _through_end_of_turn(renderer: Renderer, ids: list[int], reply: Message) -> list[int]:

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import (
 )
 from transformers import AutoModelForCausalLM
 
-from lightning_rollout import ExportModel, PolicyModule, make_algorithm
+from lightning_rollout import ExportModel, PolicyModule, Supervised, make_algorithm
 from tests import tiny
 from tests.runs import fit
 
@@ -95,7 +95,13 @@ def lora():
     return LoraConfig(r=3, lora_alpha=12, target_modules=["q_proj", "v_proj", "up_proj", "down_proj"])
 
 
-def train(name, engine, source, folder, device, devices, module=None, rollout=None, **options):
+def with_supervised_rows():
+    """Ten prompts, so that DeepSpeed adds no empty step to an epoch. The ranks get two rows and one."""
+    rows = [row | {"completion": " ".join(row["prompt"].split()[::-1])} for row in tiny.make_rows(5)]
+    return {"train": tiny.make_rows(10), "supervised": Supervised(rows, rows_per_step=3, weight=0.3)}
+
+
+def train(name, engine, source, folder, device, devices, module=None, rollout=None, data=None, **options):
     """Seven prompts in threes, two batches to an update: ranks are uneven, one is empty, and an epoch ends early.
 
     Leaves `step=<n>.ckpt` and the exported `model` in `folder`, and returns the largest logprob gap.
@@ -105,7 +111,8 @@ def train(name, engine, source, folder, device, devices, module=None, rollout=No
     run = fit(
         engine,
         ScaleSensitive(source, **{"learning_rate": 1.0, "gradient_checkpointing": True} | (module or {})),
-        {"train": tiny.make_rows(7), "val": tiny.make_rows(3), "prompts_per_step": 3, "max_tokens_per_microbatch": 30},
+        {"train": tiny.make_rows(7), "val": tiny.make_rows(3), "prompts_per_step": 3, "max_tokens_per_microbatch": 30}
+        | (data or {}),
         rollout,
         [saver, ExportModel(folder / "model")],
         **{
@@ -154,6 +161,7 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
             "bf16": {"precision": "bf16-mixed", "max_steps": 1},
             "offload": {"rollout": {"offload": "all"}},
             "moe": {"rollout": {"replay_routing": True}},
+            "supervised": {"data": with_supervised_rows(), "rollout": {"temperature": 0.8}},
             "resumed": {"ckpt_path": Path(name, "step=1.ckpt")},
         }[variant]
         gaps[case] = train(name, engine, source, Path(case), device, devices, **options | trainer_options)
@@ -169,5 +177,5 @@ def error_against_one_process(folder, case):
     """Between what the two runs added to the weights."""
     variant = case.partition("+")[2]
     start = flat_weights(folder / ("moe" if variant == "moe" else "llama"))
-    runs = (case, f"one+{variant}" if variant in ("lora", "moe", "bf16", "ppo", "dapo") else "one")
+    runs = (case, f"one+{variant}" if variant in ("lora", "moe", "bf16", "ppo", "dapo", "supervised") else "one")
     return tiny.relative_error(*(flat_weights(folder / run / "model") - start for run in runs))
