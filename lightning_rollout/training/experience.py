@@ -37,9 +37,8 @@ class ExperienceMaker:
         self.max_tokens = max_tokens  # in a micro-batch. If None, it is chosen after the first rollout.
         self.algorithm = policy.algorithm
         self.kl_coef = policy.algorithm.beta
-        self.skips_zero_advantage = bool(getattr(trainer.lightning_module, "skip_zero_advantage", False))
-        loss_is_known = getattr(trainer.lightning_module, "loss_is_known", False)
-        self._whole_episodes = not loss_is_known or self.algorithm.needs_whole_episodes
+        self.skips_zero_advantage = policy.skips_zero_advantage
+        self._whole_episodes = not policy.loss_is_known or self.algorithm.needs_whole_episodes
         self.in_use: list[ExperienceBatch] = []  # the minibatches of a rollout that serves several updates
 
     def make(
@@ -176,7 +175,7 @@ class ExperienceMaker:
 
     def _estimate_advantages(self, groups: list[_TracedGroup]) -> None:
         for traced in groups:
-            assign_credit(self.algorithm, traced.traces, self.kl_coef)
+            assign_credit(self.algorithm, traced.group, traced.traces, self.kl_coef)
         if self.algorithm.whiten:
             trained = [trace for traced in groups for trace in traced.traces if trace.trained]
             overall = torch.stack(world(self._trainer).gather(moments(trained))).sum(dim=0)
