@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lightning_rollout.callbacks.episodes import SaveEpisodes as SaveEpisodes
     from lightning_rollout.callbacks.export import ExportModel as ExportModel
     from lightning_rollout.data.sampler import Sampler as Sampler
+    from lightning_rollout.data.supervised import Supervised as Supervised
     from lightning_rollout.datamodule import RolloutDataModule as RolloutDataModule
     from lightning_rollout.endpoint.agent import Agent as Agent
     from lightning_rollout.endpoint.settings import Endpoint as Endpoint
@@ -51,6 +52,7 @@ _HOMES = {
     "PolicyModule": "module",
     "RolloutCallback": "callback",
     "RolloutDataModule": "datamodule",
+    "Supervised": "data.supervised",
     "TextArena": "workflows.environment",
     "TextEnvironment": "workflows.environment",
     "TransformersEngine": "engines",

@@ -17,6 +17,7 @@ from lightning_rollout.data.order import PromptOrder
 from lightning_rollout.data.sampler import Sampler, check_sampler
 from lightning_rollout.data.sets import Sets, load_sets
 from lightning_rollout.data.sources import Table
+from lightning_rollout.data.supervised import Supervised
 from lightning_rollout.endpoint.settings import Endpoint
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.records import Prompt
@@ -38,6 +39,7 @@ class RolloutDataModule(LightningDataModule):
         max_tokens_per_microbatch: Bounds the memory of a forward and backward pass, and never changes the gradient.
             By default it is what fits the GPU, or 4096 on a CPU.
         test: For `Trainer.test` and `predict`. By default they use `val`.
+        supervised: Rows with given replies, whose cross-entropy joins each update's loss: see docs/supervised.md.
         answer_key: A column that the rewards also receive as `answer`.
         chat: Sends text prompts as a user's message, through the chat template.
         system_prompt: Begins every chat that has none. Implies `chat`.
@@ -63,6 +65,7 @@ class RolloutDataModule(LightningDataModule):
         max_tokens_per_microbatch: int | None = None,
         *,
         test: Sets | None = None,
+        supervised: Supervised | None = None,
         answer_key: str | None = None,
         chat: bool | None = None,
         system_prompt: str | None = None,
@@ -81,11 +84,16 @@ class RolloutDataModule(LightningDataModule):
             require_count("max_tokens_per_microbatch", max_tokens_per_microbatch)
         if max_prompt_length is not None:
             require_count("max_prompt_length", max_prompt_length)
+        if supervised is not None:
+            if not isinstance(supervised, Supervised):
+                raise InputError(f"`supervised` must be a `Supervised(source, ...)`, not {supervised!r:.80}.")
+            arguments |= {f"supervised.{name}": value for name, value in supervised.arguments.items()}
         self.prompts_per_step = prompts_per_step
         self.max_tokens_per_microbatch = max_tokens_per_microbatch
         self.max_prompt_length = max_prompt_length
         self.shuffle = shuffle
         self.sampler = sampler
+        self.supervised = supervised
         self.format = ChatFormat(chat, system_prompt, chat_template_kwargs or {})
         load = partial(load_sets, prompt_key=prompt_key, answer_key=answer_key, dataset_config=dataset_config)
         self.tables: dict[str, dict[str, Table]] = {}  # by stage, and then by name

@@ -1,12 +1,13 @@
 """A step's metrics, under TRL's names where it has them, over the episodes of all ranks."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import comb
 
 import numpy as np
 from lightning.pytorch import Trainer
 
+from lightning_rollout.data.supervised import supervised_loss_totals
 from lightning_rollout.records import Group, MicroBatch
 from lightning_rollout.strategies.kinds import world
 
@@ -40,13 +41,14 @@ def metrics_by_set(trainer: Trainer, groups: list[Group], pass_reward: float | N
     return metrics
 
 
-def token_metrics(trainer: Trainer, microbatches: Iterable[MicroBatch]) -> dict[str, float]:
+def token_metrics(trainer: Trainer, microbatches: Sequence[MicroBatch]) -> dict[str, float]:
     """The means over all ranks' trained tokens of what the loss noted."""
     own: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for microbatch in microbatches:
         for name, values in microbatch.metrics.items():
             counted = values.detach()[microbatch.loss_weights > 0]
             own[name].append((counted.sum().item(), len(counted)))
+    own["supervised/loss"].append(supervised_loss_totals(microbatches))
     ranks = world(trainer).gather(own)
     sums = {name: np.sum([part for rank in ranks for part in rank[name]], axis=0) for name in set().union(*ranks)}
     return {name: float(total / count) for name, (total, count) in sorted(sums.items()) if count}

@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_rollout.data.supervised import Supervised
 from lightning_rollout.monitoring.reporter import Reporter
 from lightning_rollout.records import ExperienceBatch, Group, Prompt
 from lightning_rollout.rollout.balancing import balance
@@ -28,6 +29,7 @@ class Coordinator:
         options: RolloutOptions,
         generation: Generation,
         source: GroupSource,
+        supervised: Supervised | None,
         experience: ExperienceMaker,
         reporter: Reporter,
         schedule: Schedule,
@@ -36,6 +38,7 @@ class Coordinator:
         self.trainer = trainer
         self._options = options
         self._reporter = reporter
+        self._supervised = supervised
         self.generation = generation
         self.experience = experience
         # A resume may replace these three.
@@ -71,9 +74,10 @@ class Coordinator:
         skips = self.generation.policy.skips_zero_advantage
         parts = rollout.split(self.experience.algorithm.num_minibatches)
         balanced = [balance(ranks, rollout.prompts, part, skips) for part in parts]
+        supervised = self._supervised.take(first, count, self.seed) if self._supervised else []
 
         # Gather the counts of tokens and of micro-batches, then run the passes without gradients.
-        batches = self.experience.make(balanced, wake.probes)
+        batches = self.experience.make(balanced, wake.probes, supervised)
         self._reporter.show_completions(trainer, [group for part in balanced for group in part])
         return batches
 

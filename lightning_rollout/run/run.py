@@ -63,6 +63,10 @@ class Run:
         if self.policy.reference_service:
             self.policy.reference_service.check(options.sampling, self.policy.codec.tokenizer)
         max_model_len = fit_lengths(data, stage, self.policy, options)
+        if data.supervised and stage == "fit":
+            minibatches = self.policy.algorithm.num_minibatches
+            data.supervised.check_run(module.automatic_optimization, options.replay_routing, minibatches)
+            data.supervised.tokenize(options.runner.renderer, self.policy.context_length)
         stop_ids = options.runner.renderer.stop_ids
         options.sampling = replace(options.sampling, stop_ids=stop_ids)
         options.val_sampling = replace(options.val_sampling, stop_ids=stop_ids)
@@ -75,6 +79,7 @@ class Run:
             options=options,
             generation=self.generation,
             source=self._source(data, scheduler) if stage == "fit" else NoSource(),
+            supervised=data.supervised,
             experience=ExperienceMaker(trainer, self.policy, options.sampling, data.max_tokens_per_microbatch),
             reporter=reporter,
             schedule=Schedule(self._shape(data)),
