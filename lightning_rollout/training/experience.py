@@ -217,4 +217,5 @@ def _stored(microbatch: MicroBatch) -> dict[str, Any]:
 
 
 def _restored(fields: dict[str, Any]) -> MicroBatch:
-    return MicroBatch(**fields | {"sampling": Sampling(**fields["sampling"])})
+    fields = fields | {"sampling": Sampling(**fields["sampling"])}
+    return MicroBatch(**fields)
