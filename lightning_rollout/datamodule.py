@@ -20,6 +20,7 @@ from lightning_rollout.data.sources import Table
 from lightning_rollout.data.supervised import Supervised
 from lightning_rollout.endpoint.settings import Endpoint
 from lightning_rollout.errors import InputError, require_count
+from lightning_rollout.patches.lightning import hide_val_dataloader
 from lightning_rollout.records import Prompt
 from lightning_rollout.rollout.coordinator import Coordinator
 from lightning_rollout.rollout.loaders import EvaluationLoader, TrainingLoader
@@ -108,8 +109,8 @@ class RolloutDataModule(LightningDataModule):
             self.tables["train"], self.tables["val"] = hold_out(self.tables["train"], val)
         elif val is not None:
             self.tables["val"] = load(val, "validation", split=val_split)
-        else:  # Lightning then sees a DataModule without validation
-            self.val_dataloader = partial(LightningDataModule.val_dataloader, self)  # type: ignore[method-assign]
+        else:
+            hide_val_dataloader(self)
         if test is not None:
             self.tables["test"] = load(test, "test", split=val_split)
         names = {stage: [table.name for table in tables.values()] for stage, tables in self.tables.items()}

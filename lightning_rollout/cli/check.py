@@ -14,6 +14,7 @@ from lightning_rollout.callback import RolloutCallback
 from lightning_rollout.cli.memory_plan import STAYS_WHILE_GENERATING, engine_plan, trainer_plan
 from lightning_rollout.cli.trial import try_rewards
 from lightning_rollout.datamodule import RolloutDataModule
+from lightning_rollout.patches.lightning import attach_as_for_fit
 from lightning_rollout.records import Prompt
 from lightning_rollout.run.run import Run
 from lightning_rollout.training.lazy_model import LazyModelModule
@@ -36,9 +37,7 @@ _MAIN_SETTINGS = (
 def check(trainer: Trainer, model: LightningModule, data: RolloutDataModule, rollout: RolloutCallback) -> None:
     if isinstance(model, LazyModelModule):
         model.read_shapes_only()
-    trainer.strategy.connect(model)
-    model.trainer = data.trainer = trainer
-    trainer.datamodule, trainer.state.fn = data, TrainerFn.FITTING  # type: ignore[attr-defined]
+    attach_as_for_fit(trainer, model, data)
     try:
         rollout.setup(trainer, model, TrainerFn.FITTING)
         run = rollout.run

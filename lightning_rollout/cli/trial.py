@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import torch
 
 from lightning_rollout.chat.codec import Codec, encode_rendered
-from lightning_rollout.engines.services import RunContext, Service
 from lightning_rollout.records import Completion, Episode, Group, Prompt
 from lightning_rollout.rewards.answers import answer_of
 from lightning_rollout.rewards.scorer import Scorer
+from lightning_rollout.services import RunContext, Service
 from lightning_rollout.utils.background import BackgroundLoop
 
 _WRONG = "I do not know."

@@ -17,12 +17,12 @@ from lightning_rollout.engines.placements.colocated import ColocatedPlacement
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.engines.process.client import EngineProcess, engine_environment
 from lightning_rollout.engines.protocols import Backend, BackendFactory, BackendMethod, Host, P, Part, Placement, T
-from lightning_rollout.engines.services import RunContext
 from lightning_rollout.engines.sizing import MOST_SEQUENCES, Room, Workload
 from lightning_rollout.engines.spec import ModelSpec, Watch, first_device
 from lightning_rollout.engines.weight_sync import WeightSync
 from lightning_rollout.errors import EngineError, EngineLostError, InputError
 from lightning_rollout.records import Completion, Request
+from lightning_rollout.services import RunContext
 from lightning_rollout.utils.memory import free_bytes, gibibytes
 from lightning_rollout.utils.ranks import Ranks
 from lightning_rollout.weights.export import Export

@@ -9,9 +9,9 @@ from lightning_rollout.engines.engine import Engine
 from lightning_rollout.engines.placements.dedicated import DedicatedPlacement
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.engines.protocols import Host, Placement, Replica, WeightTransport
-from lightning_rollout.engines.services import RunContext
 from lightning_rollout.engines.spec import ModelSpec
 from lightning_rollout.errors import InputError, require_count
+from lightning_rollout.services import RunContext
 
 
 class DedicatedEngine(Engine):

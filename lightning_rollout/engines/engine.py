@@ -8,8 +8,8 @@ import torch
 
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.engines.protocols import Host, Placement
-from lightning_rollout.engines.services import RunContext
 from lightning_rollout.errors import InputError, require_count, require_positive
+from lightning_rollout.services import RunContext
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.peft import lora_scalings
 from lightning_rollout.patches.transformers import attention_implementation
 from lightning_rollout.policy.attention import TREE_ATTENTION, TokenForest
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
@@ -69,7 +70,7 @@ def _score_with_supervised(
     """The logprobs of the sampled tokens followed by those of the supervised ones, and the entropy of the former."""
     assert microbatch.supervised_target_ids is not None
     sampled = len(microbatch.target_ids)
-    plain = replace(microbatch.sampling, temperature=1.0, top_k=0, top_p=1.0)
+    plain = microbatch.sampling.plain()
     if microbatch.sampling == plain:  # each call of the head keeps logits and a copy of its weights
         targets = torch.cat([microbatch.target_ids, microbatch.supervised_target_ids])
         logprobs, entropy = head_logprobs(hidden, head, targets, transform, plain)
@@ -100,7 +101,7 @@ def reference_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
 
         log_ratio = token_logprobs(self.model, microbatch) - reference_logprobs(self.model, microbatch)
     """
-    scalings: list[Any] = [layer.scaling for layer in model.modules() if hasattr(type(layer), "get_base_layer")]
+    scalings = lora_scalings(model)
     if not scalings:
         raise InputError("Only a model with a `peft_config` has its reference inside it.")
     # Scaled to nothing, not switched off: sharding expects the same layers to run and the same weights to train.

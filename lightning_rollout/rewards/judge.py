@@ -10,10 +10,10 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_rollout.chat.messages import text_of
-from lightning_rollout.engines.services import RunContext, Service
 from lightning_rollout.errors import EngineError, InputError, RewardError, require_count
 from lightning_rollout.records import as_json
 from lightning_rollout.rewards.answers import accepted_answers
+from lightning_rollout.services import RunContext, Service
 from lightning_rollout.utils.http_client import HttpClient
 from lightning_rollout.utils.retries import with_retries
 

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from lightning_rollout.engines.pool import Pool
-from lightning_rollout.engines.services import ReferenceService
 from lightning_rollout.records import Completion, Episode, Group, Prompt, Request, Sampling, derive_seed
 from lightning_rollout.rewards.scorer import Scorer
+from lightning_rollout.services import ReferenceService
 from lightning_rollout.utils.background import BackgroundLoop
 from lightning_rollout.workflows.episode_runner import EpisodeRunner
 

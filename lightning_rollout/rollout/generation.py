@@ -9,11 +9,11 @@ from lightning.pytorch import Trainer
 
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.engines.protocols import Placement
-from lightning_rollout.engines.services import RunContext, Service
 from lightning_rollout.rewards.model import RewardModel
 from lightning_rollout.rollout.collector import Collector, Order
 from lightning_rollout.rollout.options import RolloutOptions
 from lightning_rollout.rollout.wake import Wake
+from lightning_rollout.services import RunContext, Service
 from lightning_rollout.strategies.host import TrainerHost
 from lightning_rollout.strategies.kinds import local_log_dir, world
 from lightning_rollout.strategies.signals import Handlers, take_over_signals, users_handlers

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_rollout.data.supervised import Supervised
 from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.monitoring.checks import UpdateChecks
 from lightning_rollout.monitoring.reporter import Reporter
@@ -64,9 +65,7 @@ class Run:
             self.policy.reference_service.check(options.sampling, self.policy.codec.tokenizer)
         max_model_len = fit_lengths(data, stage, self.policy, options)
         if data.supervised and stage == "fit":
-            minibatches = self.policy.algorithm.num_minibatches
-            data.supervised.check_run(module.automatic_optimization, options.replay_routing, minibatches)
-            data.supervised.tokenize(options.runner.renderer, self.policy.context_length)
+            self._prepare_supervised(data.supervised, module)
         stop_ids = options.runner.renderer.stop_ids
         options.sampling = replace(options.sampling, stop_ids=stop_ids)
         options.val_sampling = replace(options.val_sampling, stop_ids=stop_ids)
@@ -112,6 +111,12 @@ class Run:
         self._reporter.report.close(self.trainer, exception)
         if isinstance(exception, Requeue):
             save_and_requeue(self.generation.lightnings_handlers)
+
+    def _prepare_supervised(self, supervised: Supervised, module: LightningModule) -> None:
+        options, policy = self.options, self.policy
+        supervised.check_run(module.automatic_optimization, options.replay_routing, policy.algorithm.num_minibatches)
+        supervised.tokenize(options.runner.renderer, policy.context_length)
+        policy.runs_head_twice = options.sampling != options.sampling.plain()
 
     def _source(self, data: RolloutDataModule, scheduler: StalenessScheduler) -> GroupSource:
         if data.endpoint:

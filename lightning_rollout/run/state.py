@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from lightning_rollout.errors import InputError
 from lightning_rollout.monitoring.reporter import Reporter
 from lightning_rollout.patches.lightning import batches_in_checkpoint
+from lightning_rollout.patches.peft import lora_scalings
 from lightning_rollout.policy.fingerprint import Fingerprint, vocabulary_digest
 from lightning_rollout.rollout.coordinator import Coordinator
 from lightning_rollout.rollout.schedule import Schedule, Shape
@@ -110,10 +111,10 @@ class RunState:
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
-        layers = [one for one in self.policy.model.modules() if hasattr(type(one), "get_base_layer")]
+        scalings = lora_scalings(self.policy.model)
         return {
             "tokenizer": vocabulary_digest(self.policy.codec.tokenizer),
-            "adapter_scales": sorted({float(scale) for layer in layers for scale in layer.scaling.values()}),
+            "adapter_scales": sorted({float(scale) for scaling in scalings for scale in scaling.values()}),
             "data": self.data_digest,
         }
 

@@ -62,6 +62,8 @@ def pass_plan(trainer: Trainer, policy: Policy, tokens: int, token_bytes: float)
         "logits": min(SLAB_BYTES[trainer.strategy.root_device.type], tokens * config.vocab_size * width),
         "the head's gradient": head_numbers * (4 + width) if head.requires_grad else 0,  # as a sum and a part
     }
+    if policy.runs_head_twice:
+        plan["the head's second call"] = plan["logits"] + plan["the head's gradient"] + head_numbers * width
     if shards_weights(trainer):
         # Two layers at a time and all that is outside the layers: whole weights, their gradients, and those in fp32.
         largest = max(_numbers_by_layer(policy.model), default=0)
@@ -77,7 +79,7 @@ def compute_width(trainer: Trainer) -> int:
 
 def tokens_that_fit(trainer: Trainer, policy: Policy, room: float, token_bytes: float) -> int:
     """`room` is what the state leaves of a GPU."""
-    if not getattr(trainer.lightning_module, "loss_is_known", False):
+    if not policy.loss_is_known:
         token_bytes *= 2  # it may hold a second pass
 
     def needed(tokens: int) -> float:

@@ -10,7 +10,6 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from lightning_rollout.algorithms import make_algorithm, settings_of
 from lightning_rollout.chat.codec import Codec
-from lightning_rollout.engines.services import ReferenceService
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import prepare
 from lightning_rollout.policy.experts import autocast_experts
@@ -20,6 +19,7 @@ from lightning_rollout.policy.hub_kernels import remove_hub_kernels
 from lightning_rollout.policy.loading import ModelSource, load_tokenizer
 from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.policy.routing import expert_layers
+from lightning_rollout.services import ReferenceService
 from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
 from lightning_rollout.training.module_protocol import ModuleSettings
 from lightning_rollout.training.reference import Reference
@@ -55,6 +55,7 @@ class Policy:
         self.loss_is_known = settings.loss_is_known
         # Otherwise, a token may get an advantage where its episode has none.
         self.skips_zero_advantage = settings.skip_zero_advantage and self.algorithm.advantages_are_final
+        self.runs_head_twice = False  # in a pass: for sampled tokens, and for supervised ones
         self._compiles_layers = settings.compile_layers
         self._check_settings()
         self._find_reference()

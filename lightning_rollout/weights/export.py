@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_rollout.patches.peft import is_adapted
+from lightning_rollout.patches.peft import Lora, active_loras, is_adapted
 from lightning_rollout.patches.torch import is_persistent, own_buffers, own_modules, own_parameters, wrapped_module
 from lightning_rollout.weights.shards import Layout, Shard
 
@@ -66,7 +66,7 @@ class Export:
         frozen = not any(tensor.requires_grad for tensor in self.tensors.values())
         if not (layers and frozen and all(len(_active(layer)) == 1 for layer in layers)):
             return None
-        return Adapter(max(layer.r[_active(layer)[0]] for layer in layers), tuple(self._adapted))
+        return Adapter(max(_active(layer)[0].rank for layer in layers), tuple(self._adapted))
 
     def contents(self, dtype: torch.dtype) -> list[tuple[str, torch.Size, torch.dtype]]:
         """What `weights` will yield."""
@@ -96,10 +96,10 @@ class Export:
     def adapter_weights(self, dtype: torch.dtype) -> Iterator[Shard]:
         """With each layer's scaling folded into its B."""
         for name, layer in self._adapted.items():
-            (active,) = _active(layer)
-            yield self.layout.shard(f"{name}.lora_A.weight", layer.lora_A[active].weight, dtype)
-            up = self.layout.shard(f"{name}.lora_B.weight", layer.lora_B[active].weight, dtype)
-            yield up._replace(values=up.values.float() * layer.scaling[active])
+            (lora,) = _active(layer)
+            yield self.layout.shard(f"{name}.lora_A.weight", lora.down, dtype)
+            up = self.layout.shard(f"{name}.lora_B.weight", lora.up, dtype)
+            yield up._replace(values=up.values.float() * lora.scaling)
 
     def _merge(self, base: Shard, layer: Any) -> Shard:
         """Into a temporary: merging in place and unmerging would let rounding errors pile up in the base."""
@@ -108,11 +108,11 @@ class Export:
         end = base.start + len(base.values)
         rows = slice(base.start // width, -(-end // width))  # that this rank holds any part of
 
-        def factors(active: str) -> tuple[Tensor, Tensor]:
-            up = self.layout.gather(layer.lora_B[active].weight, self.device)
-            down = self.layout.gather(layer.lora_A[active].weight, self.device)
-            left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
-            return left[rows] * layer.scaling[active], right
+        def factors(lora: Lora) -> tuple[Tensor, Tensor]:
+            up = self.layout.gather(lora.up, self.device)
+            down = self.layout.gather(lora.down, self.device)
+            left, right = (down.T, up.T) if lora.transposed else (up, down)
+            return left[rows] * lora.scaling, right
 
         values = base.values.to(self.device)
         is_whole = base.start == 0 and len(values) == base.shape.numel()
@@ -122,16 +122,14 @@ class Export:
             whole = torch.addmm(values.view(base.shape), left.to(base.dtype), right.to(base.dtype))
             return base._replace(values=whole.flatten())
         values = values.to(torch.float32, copy=True)
-        for active in (first, *others):
-            left, right = factors(active)
+        for lora in (first, *others):
+            left, right = factors(lora)
             values += torch.mm(left, right).flatten()[base.start % width :][: len(values)]
         return base._replace(values=values)
 
 
-def _active(layer: Any) -> list[str]:
-    if layer is None or layer.merged or layer.disable_adapters:
-        return []
-    return [name for name in layer.active_adapters if name in layer.r]
+def _active(layer: Any) -> list[Lora]:
+    return [] if layer is None else active_loras(layer)
 
 
 def _walk(root: nn.Module) -> Iterator[tuple[str, Tensor, Any]]:

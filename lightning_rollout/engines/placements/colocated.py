@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from lightning_rollout.engines.health import RestartBudget
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.engines.protocols import Host, Placement
-from lightning_rollout.engines.services import RunContext
 from lightning_rollout.errors import EngineError, EngineLostError, InputError, with_notes
+from lightning_rollout.services import RunContext
 
 if TYPE_CHECKING:
     from lightning_rollout.engines.colocated import ColocatedEngine

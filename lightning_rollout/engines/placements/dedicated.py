@@ -10,10 +10,10 @@ from weakref import WeakSet
 from lightning_rollout.engines.placements.replicas import ReplicaSet
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.engines.protocols import Host, Placement, Replica, WeightTransport
-from lightning_rollout.engines.services import RunContext
 from lightning_rollout.engines.spec import ModelSpec
 from lightning_rollout.engines.transfer import Transfer, transfers
 from lightning_rollout.errors import EngineError
+from lightning_rollout.services import RunContext
 from lightning_rollout.weights.export import Export
 
 if TYPE_CHECKING:

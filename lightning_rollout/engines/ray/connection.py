@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from lightning_rollout.engines.services import RunContext
 from lightning_rollout.errors import InputError
 from lightning_rollout.patches.ray import keeping_sigterm_handler, on_loopback
+from lightning_rollout.services import RunContext
 from lightning_rollout.utils.environ import temporary_environ
 
 

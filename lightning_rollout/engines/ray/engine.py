@@ -15,9 +15,9 @@ from lightning_rollout.engines.ray.calls import Answers, call_backend
 from lightning_rollout.engines.ray.connection import Cluster
 from lightning_rollout.engines.ray.replica import RayReplica
 from lightning_rollout.engines.ray.transport import BroadcastTransport
-from lightning_rollout.engines.services import RunContext
 from lightning_rollout.engines.spec import ModelSpec, first_device
 from lightning_rollout.errors import InputError, require_count
+from lightning_rollout.services import RunContext
 
 
 class RayEngine(DedicatedEngine):

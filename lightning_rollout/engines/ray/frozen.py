@@ -12,13 +12,13 @@ from typing_extensions import override
 
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.engines.ray.connection import Cluster
-from lightning_rollout.engines.services import ReferenceService, RunContext, Service
 from lightning_rollout.errors import EngineError, InputError, require_positive
 from lightning_rollout.policy import prepare
 from lightning_rollout.policy.loading import ModelSource, check_vocabulary
 from lightning_rollout.policy.logprobs import token_logprobs, uses_trees
 from lightning_rollout.records import Completion, Sampling
 from lightning_rollout.rewards.model import RewardModel
+from lightning_rollout.services import ReferenceService, RunContext, Service
 
 _MAX_TOKENS = 8192  # of one pass
 

@@ -14,9 +14,9 @@ from lightning_rollout.engines.protocols import Replica, WeightTransport
 from lightning_rollout.engines.remote.folder import FolderTransport
 from lightning_rollout.engines.remote.nccl import NcclTransport
 from lightning_rollout.engines.remote.replica import RemoteReplica
-from lightning_rollout.engines.services import RunContext
 from lightning_rollout.engines.spec import ModelSpec
 from lightning_rollout.errors import EngineError, InputError, PassingError
+from lightning_rollout.services import RunContext
 from lightning_rollout.utils.http_client import CONTROL_SECONDS, HttpClient
 
 _HOW_TO_SERVE = "VLLM_SERVER_DEV_MODE=1 vllm serve <model> --logprobs-mode processed_logprobs"

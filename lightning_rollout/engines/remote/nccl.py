@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 from lightning_rollout.engines.protocols import WeightTransport
 from lightning_rollout.engines.remote.replica import RemoteReplica, load_outcomes
-from lightning_rollout.engines.services import RunContext
 from lightning_rollout.engines.transfer import Transfer
 from lightning_rollout.errors import EngineError
+from lightning_rollout.services import RunContext
 from lightning_rollout.utils.http_client import CONTROL_SECONDS
 from lightning_rollout.weights.broadcast import address_towards
 from lightning_rollout.weights.filling import Buckets

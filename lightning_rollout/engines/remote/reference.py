@@ -5,9 +5,9 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_rollout.engines.services import ReferenceService, RunContext
 from lightning_rollout.errors import EngineError, InputError, require_positive
 from lightning_rollout.records import Completion, Sampling
+from lightning_rollout.services import ReferenceService, RunContext
 from lightning_rollout.utils.http_client import HttpClient
 from lightning_rollout.utils.retries import with_retries
 

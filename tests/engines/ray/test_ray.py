@@ -17,8 +17,8 @@ import torch
 from lightning_rollout import RayEngine, RayReference, RayRewardModel, RewardModel, TransformersEngine, make_algorithm
 from lightning_rollout.engines.ray.replica import RayReplica
 from lightning_rollout.engines.ray.transport import BroadcastTransport
-from lightning_rollout.engines.services import RunContext
 from lightning_rollout.errors import EngineError
+from lightning_rollout.services import RunContext
 from lightning_rollout.weights.export import Load
 from tests import tiny
 from tests.runs import fit, make_module

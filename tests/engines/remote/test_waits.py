@@ -13,9 +13,9 @@ import torch
 from lightning_rollout import RemoteReference, make_algorithm
 from lightning_rollout.engines.remote.nccl import NcclTransport
 from lightning_rollout.engines.remote.replica import RemoteReplica
-from lightning_rollout.engines.services import RunContext
 from lightning_rollout.engines.transfer import transfers
 from lightning_rollout.errors import EngineError
+from lightning_rollout.services import RunContext
 from lightning_rollout.utils.background import BackgroundLoop
 from lightning_rollout.utils.http_client import HttpClient
 from lightning_rollout.weights.export import Export
