@@ -58,7 +58,7 @@ def test_what_would_fail_in_the_run_fails_here(checked, overrides, error, messag
 
 def test_the_plan_follows_the_algorithm_the_adapter_and_the_sharding(checked):
     def plan(*overrides):
-        small = ["experiment=last_word", "data.chat=false", "trainer.precision=32-true", "data.val=null"]
+        small = ["experiment=last_word", "data.chat=false", "trainer.precision=32-true"]
         small += ["data.prompts_per_step=4", "rollout.max_completion_length=10"]
         output, (_, _, data, rollout) = checked(*small, *overrides)
         assert re.search(r"peak without the KV cache is [\d.]+ GiB", output)
