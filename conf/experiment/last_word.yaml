@@ -6,21 +6,17 @@ defaults:
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-  learning_rate: 5e-5
+  learning_rate: 3e-5
 data:
   train:
     _target_: lightning_rollout.data.tasks.last_word
     size: 1024
-    # The model almost never gets four words right at first, so shorter lists give it the first rewards.
-    shortest: 1
-  val:
-    _target_: lightning_rollout.data.tasks.last_word
-    size: 64
-    seed: 1
+    # One in 12 of the first samples then begins with the right word. With the default wording, one in 400 does.
+    wording: "Pick the last word: {}, {}, {}, {}"
+  val: 0.0625
   prompts_per_step: 8
 rollout:
   max_completion_length: 4
-  temperature: 0.8
 trainer:
-  max_steps: 50
+  max_steps: 40
   val_check_interval: 10

@@ -3,7 +3,7 @@
 import io
 import random
 from difflib import SequenceMatcher
-from itertools import cycle, product
+from itertools import product
 
 from PIL import Image, ImageDraw
 
@@ -19,6 +19,7 @@ wheel wind window winter wolf wood
 _REVIEWED = "film plot acting ending script music hotel meal service book sequel show game trip album cast".split()
 _OPENINGS = ("The {} was", "I thought the {} was", "Honestly, the {} is", "My problem with the {} is", "Sadly, the {}")
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black")
+_LAST_WORD = "Reply with only the last word of this list: {} {} {} {}"
 _MAX_SIZE = 1_000_000
 
 
@@ -27,27 +28,25 @@ def _limit(size: int) -> None:
         raise InputError(f"A generated task has at most {_MAX_SIZE} rows, not {size}.")
 
 
-def last_word(size: int = 1024, seed: int = 0, shortest: int = 4) -> list[dict[str, object]]:
-    """Prompts that list up to four words, and ask for the last one alone. Those of four words are distinct.
+def last_word(size: int = 1024, seed: int = 0, wording: str = _LAST_WORD) -> list[dict[str, object]]:
+    """Distinct prompts that list four words, and ask for the last one alone.
+
+    Args:
+        wording: The user's message, with a `{}` for each of the four words.
 
     Example::
 
-        rows = last_word(1024, shortest=1)  # as many lists of one, two, three and four words
+        rows = last_word(1024, wording="Pick the last word: {}, {}, {}, {}")
     """
     _limit(size)
-    if shortest not in (1, 2, 3, 4):
-        raise InputError(f"`shortest` must be from 1 to 4, not {shortest!r}.")
+    if wording.count("{}") != 4:
+        raise InputError(f"`wording` needs a {{}} for each of the four words, not {wording!r}.")
     generator = random.Random(seed)
     distinct: dict[tuple[str, ...], None] = {}
     while len(distinct) < size:
         distinct[tuple(generator.sample(_WORDS, 4))] = None
-    lists = [words[-length:] for words, length in zip(distinct, cycle(range(shortest, 5)))]
     return [
-        {
-            "prompt": [{"role": "user", "content": f"Reply with only the last word of this list: {' '.join(words)}"}],
-            "answer": words[-1],
-        }
-        for words in lists
+        {"prompt": [{"role": "user", "content": wording.format(*words)}], "answer": words[-1]} for words in distinct
     ]
 
 

@@ -66,7 +66,7 @@ def test_the_demos_settings_reach_only_the_demo():
         settings = settings_of(*overrides)
         return settings["model"]["learning_rate"], settings["rollout"]["max_completion_length"]
 
-    assert main_settings() == main_settings("seed=3", "data.train.size=64") == (5e-5, 4)
+    assert main_settings() == main_settings("seed=3", "data.train.size=64") == (3e-5, 4)
     assert main_settings("model.name=mine") == main_settings("data.train=mine.jsonl") == (1e-6, 256)
     assert with_demo(["-m", "-cd", "mine", "seed=1,2"]) == ["-m", "-cd", "mine", "experiment=last_word", "seed=1,2"]
     command = [sys.executable, "-m", "lightning_rollout.train", "check", "data.train=mine.jsonl"]

@@ -49,15 +49,3 @@ def test_the_recipe_trains_and_validates(name, model_folder):
     assert max(float(row["sampling/sampling_logp_difference/mean"] or 0) for row in rows) < 0.1
     assert any(row["val/reward"] for row in rows)
     assert Path("model/adapter").exists() == (name == "gsm8k_lora")
-
-
-def test_the_demo_validates_on_unseen_lists_of_four_words(model_folder):
-    data = assemble(settings_of("experiment=last_word", f"model.name={model_folder}"), Path())[2]
-
-    def lists(stage):
-        (table,) = data.tables[stage].values()
-        return {tuple(row["prompt"][0]["content"].partition(": ")[2].split()) for row in table.rows.values()}
-
-    assert {len(words) for words in lists("train")} == {1, 2, 3, 4}
-    assert {len(words) for words in lists("val")} == {4}
-    assert not lists("train") & lists("val")

@@ -46,7 +46,7 @@ def test_the_command_builds_one(model_folder):
     own = ["+model.optimizer._target_=torch.optim.SGD", "+model.optimizer._partial_=true"]
     own += ["+model.optimizer.lr=${model.learning_rate}", "experiment=last_word", f"model.name={model_folder}"]
     optimizer = assemble(settings_of(*own), Path())[1].configure_optimizers()["optimizer"]
-    assert (type(optimizer), optimizer.defaults["lr"]) == (torch.optim.SGD, 5e-5)
+    assert (type(optimizer), optimizer.defaults["lr"]) == (torch.optim.SGD, 3e-5)
 
 
 @pytest.mark.parametrize(
