@@ -18,5 +18,5 @@ data:
 rollout:
   max_completion_length: 4
 trainer:
-  max_steps: 40
+  max_steps: 30
   val_check_interval: 10
