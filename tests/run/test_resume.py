@@ -17,6 +17,7 @@ from lightning_rollout import (
     ExportModel,
     PolicyModule,
     SaveEpisodes,
+    Supervised,
     TransformersEngine,
     make_algorithm,
     token_logprobs,
@@ -25,6 +26,7 @@ from lightning_rollout.errors import InputError
 from tests import tiny
 from tests.runs import fit, make_module
 from tests.support.paths import FORMATS
+from tests.support.samplers import Curriculum
 
 WITH_KL = make_algorithm("grpo", beta=0.1)
 
@@ -73,10 +75,10 @@ def test_formats_1_to_3_resume_and_a_later_one_is_refused(transformers_engine):
 
 
 def test_the_files_of_each_format_open_whole(said):
-    def resume(version, steps, **options):
+    def resume(version, steps, data=None, **options):
         file, start = FORMATS / f"checkpoint-{version}.ckpt", StateAtStart()
         module = make_module(smallest_model(), **options)
-        run = fit(engine, module, ckpt_path=file, callbacks=[start], max_steps=steps)
+        run = fit(engine, module, data, ckpt_path=file, callbacks=[start], max_steps=steps)
         torch.testing.assert_close(start.weights, torch.load(file, weights_only=True)["state_dict"], atol=0, rtol=0)
         assert {int(state["step"]) for state in run.trainer.optimizers[0].state.values()} == {steps}
         return run
@@ -90,6 +92,13 @@ def test_the_files_of_each_format_open_whole(said):
             assert run.rows == [[], [6, 10, 8, 1], [6, 10, 8, 1]] and "val/reward" in run.rollout.initial_validation
             assert [metrics["kl_coef"] for metrics in run.metrics] == pytest.approx([0.08, 0.064, 0.064])
             assert run.trainer.optimizers[0].param_groups[0]["lr"] == 1e-3
+        # From the same place, with a sampler that is ahead of the run and a supervised row.
+        stored = torch.load(FORMATS / "checkpoint-6.ckpt", weights_only=True)["callbacks"]["RolloutCallback"]["sampler"]
+        data = {"sampler": Curriculum(), "supervised": Supervised([{"prompt": "w1", "completion": " w2"}], 1)}
+        run = resume(6, 5, data, algorithm=make_algorithm("grpo", num_iterations=2))
+        assert run.rows[0] == [] and run.metrics[0]["supervised/loss"] > 0
+        assert stored["under_way"] and run.rows[1][: len(stored["under_way"])] == list(stored["under_way"].values())
+        assert data["sampler"].observed[:8] == stored["state"]["observed"]
     assert "differ" not in said()
 
 
