@@ -30,6 +30,8 @@ CHECKS = {
         f"gradients-{kind}": (partial(gradients.check_gradients, kind=kind), ())
         for kind in ("llama", "qwen3_moe", "gemma2", "gpt2")
     },
+    # With every expert chosen, since rounding flips the choices of so small a router.
+    "gradients-gpt_oss": (partial(gradients.check_gradients, kind="gpt_oss", num_local_experts=2), ()),
     "gradients-compiled": (partial(gradients.check_gradients, kind="qwen3", compiled=True), ()),
     "many-models": (gradients.check_many_models, ("a GPU",)),
     "hub-kernels": (gradients.check_hub_kernels, ("a GPU", "kernels")),

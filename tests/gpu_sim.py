@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from tests.stub_gpu.machine import Machine
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-GRADIENTS = [f"gradients-{kind}" for kind in ("llama", "qwen3_moe", "gemma2", "gpt2", "compiled")]
+GRADIENTS = [f"gradients-{kind}" for kind in ("llama", "qwen3_moe", "gemma2", "gpt2", "gpt_oss", "compiled")]
 # Each is one process. The longest come first, so that both cores are busy until the end.
 JOBS = [
     (Machine("count", gib=24), ["fits-gsm8k"]),

@@ -35,6 +35,10 @@ ARCHITECTURES = {
     "granite": {"logits_scaling": 2.0},
     "phi": {},
 }
+WITH_SINKS = {
+    "gpt_oss": WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite_swa": WINDOWED,
+}
 
 
 def make_tokenizer(words=WORDS, template=TEMPLATE):
@@ -65,7 +69,7 @@ def make_model(kind="llama", seed=0, **changes):
         "eos_token_id": EOS,
         "pad_token_id": None,
     }
-    settings |= ARCHITECTURES.get(kind, {}) | changes
+    settings |= (ARCHITECTURES | WITH_SINKS).get(kind, {}) | changes
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **{name: value for name, value in settings.items() if value is not ...})
     return AutoModelForCausalLM.from_config(config)

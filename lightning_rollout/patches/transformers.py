@@ -1,5 +1,6 @@
 """What we need of Transformers beyond its public interface."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -29,6 +30,17 @@ def forget_implementations(config: Any) -> None:
     """A model that is built from the config then chooses its own attention and experts."""
     config._attn_implementation = None
     config._experts_implementation = None
+
+
+def eager_attention(attention: Any) -> Callable[..., Any]:
+    """The function that an attention module calls under the "eager" implementation."""
+    return _modeling_files(attention)[0].eager_attention_forward
+
+
+def _modeling_files(module: Any) -> list[Any]:
+    """Where its classes are defined. Sharding may have given it a subclass from elsewhere."""
+    names = [cls.__module__ for cls in type(module).__mro__]
+    return [sys.modules[name] for name in names if name.rpartition(".")[2].startswith("modeling_")]
 
 
 def model_from_config(model_class: Any, config: Any, **options: Any) -> Any:

@@ -12,19 +12,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from lightning_rollout.patches.transformers import eager_attention
 from lightning_rollout.policy.compiling import compiled
 from lightning_rollout.policy.head import compute_dtype
 
 TREE_ATTENTION = "rollout_tree"
+# The same on trees. Ordinary calls get the model's own eager attention, since SDPA leaves out sinks.
+TREE_ATTENTION_WITH_SINKS = "rollout_tree_with_sinks"
 BLOCK = 128
 _KEYS_TO_KEEP = 512
 _NO_WINDOW = 2**31 - 1
-_UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi")
+_UNSUPPORTED_ARGUMENTS = ("position_bias", "alibi")
 
 
 class TokenForest:
@@ -37,19 +40,38 @@ class TokenForest:
         self._plans: dict[tuple[str, int], Any] = {}
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+        sinks: Tensor | None,
     ) -> Tensor:
-        """Takes [1, heads, tokens, head size], and returns [1, tokens, heads, head size]."""
+        """Takes [1, heads, tokens, head size], and returns [1, tokens, heads, head size].
+
+        A head's sink is one more score in each of its softmaxes, with no value.
+        """
         self.windows_used.append(window)
         attend = self.attend_flex if query.is_cuda else self.attend_blockwise
-        return attend(query, key, value, scale, window or _NO_WINDOW, softcap)
+        return attend(query, key, value, scale, window or _NO_WINDOW, softcap, sinks)
 
     def attend_blockwise(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int,
+        softcap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         dtype = compute_dtype(query)
         visible, masks = self._plan(self._dense_blocks, window)
-        if not softcap:  # changes no probability, and keeps the scores small enough for half precision
+        if (
+            not softcap and sinks is None
+        ):  # changes no probability, and keeps the scores small enough for half precision
             key = key - key.detach().mean(dim=2, keepdim=True)
         # One gather for all blocks keeps the backward pass to a single scatter.
         sizes = [mask.shape[1] for mask in masks]
@@ -61,11 +83,18 @@ class TokenForest:
             # Keeping every block's probabilities would take memory by the square of the length.
             recompute = mask.shape[1] > _KEYS_TO_KEEP and torch.is_grad_enabled()
             attend: Any = partial(checkpoint, _attend, use_reentrant=False) if recompute else _attend
-            outputs.append(attend(*block, mask, softcap))
+            outputs.append(attend(*block, mask, softcap, sinks))
         return torch.cat(outputs)[None].to(value.dtype)
 
     def attend_flex(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int,
+        softcap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         dtype = compute_dtype(query)
         length = query.shape[2]
@@ -75,7 +104,13 @@ class TokenForest:
         # Without `fullgraph`, a failed compilation would fall back in silence to a tokens x tokens score matrix.
         attend = compiled(flex_attention, fullgraph=True)
         with torch.autocast(query.device.type, enabled=False):
-            output = attend(*padded, _capped_scores(softcap), block_mask, scale, enable_gqa=True)
+            attend = partial(attend, *padded, _capped_scores(softcap), block_mask, scale, enable_gqa=True)
+            if sinks is None:
+                output = attend()
+            else:
+                output, extras = attend(return_aux=AuxRequest(lse=True))
+                share_of_keys = (extras.lse - sinks[:, None]).sigmoid()
+                output = (output * share_of_keys[..., None]).to(dtype)
         return output[:, :, :length].transpose(1, 2).contiguous()
 
     def _plan(self, build: Callable[[int], Any], window: int) -> Any:
@@ -118,12 +153,20 @@ class TokenForest:
         )
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, softcap: float | None) -> Tensor:
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
     """The queries are [key heads, queries for each, tokens, head size]. Returns [tokens, heads, head size]."""
     scores = (query.flatten(1, 2) @ key.mT).unflatten(1, query.shape[1:3])
     if softcap:
         scores = (scores / softcap).tanh() * softcap
-    output = scores.add(mask.to(scores.dtype)).softmax(dim=-1).flatten(1, 2) @ value
+    scores = scores.add(mask.to(scores.dtype))
+    if sinks is None:
+        weights = scores.softmax(dim=-1)
+    else:
+        column = sinks.to(scores.dtype).view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+        weights = torch.cat([scores, column], dim=-1).softmax(dim=-1)[..., :-1]
+    output = weights.flatten(1, 2) @ value
     return output.view(-1, query.shape[2], value.shape[-1]).transpose(0, 1)
 
 
@@ -160,8 +203,16 @@ def _tree_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *arg
         if kwargs.get(name) is not None:
             raise NotImplementedError(f"its attention takes `{name}`")
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    return forest.attend(query, key, value, scale, kwargs.get("sliding_window"), kwargs.get("softcap")), None
+    window = kwargs.get("sliding_window")
+    return forest.attend(query, key, value, scale, window, kwargs.get("softcap"), kwargs.get("s_aux")), None
+
+
+def _tree_attention_with_sinks(module: Any, *args: Any, **kwargs: Any) -> Any:
+    attend = eager_attention(module) if kwargs.get("token_forest") is None else _tree_attention
+    return attend(module, *args, **kwargs)
 
 
 AttentionInterface.register(TREE_ATTENTION, torch.compiler.disable(_tree_attention))
 AttentionMaskInterface.register(TREE_ATTENTION, AttentionMaskInterface()["sdpa"])
+AttentionInterface.register(TREE_ATTENTION_WITH_SINKS, torch.compiler.disable(_tree_attention_with_sinks))
+AttentionMaskInterface.register(TREE_ATTENTION_WITH_SINKS, AttentionMaskInterface()["eager"])

@@ -36,9 +36,13 @@ class ForestWithoutAttention:
     """For a pass of which only the layers' inputs matter."""
 
     windows_used: list[int | None] = field(default_factory=list)
+    has_sinks: bool = False
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, _: Any) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, _: Any, sinks: Tensor | None
+    ) -> Tensor:
         self.windows_used.append(window)
+        self.has_sinks |= sinks is not None
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_rollout.errors import InputError
 from lightning_rollout.patches.peft import lora_scalings
 from lightning_rollout.patches.transformers import attention_implementation
-from lightning_rollout.policy.attention import TREE_ATTENTION, TokenForest
+from lightning_rollout.policy.attention import TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS, TokenForest
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
 from lightning_rollout.records import MicroBatch
 from lightning_rollout.weights.export import unwrap
@@ -117,7 +117,7 @@ def reference_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
 
 
 def uses_trees(model: nn.Module) -> bool:
-    return attention_implementation(unwrap(model)) == TREE_ATTENTION
+    return attention_implementation(unwrap(model)) in (TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS)
 
 
 def model_inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:

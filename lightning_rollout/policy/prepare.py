@@ -14,7 +14,7 @@ from lightning_rollout.patches.peft import cast_inputs_only_while, is_adapted
 from lightning_rollout.patches.torch import compile_error, is_persistent
 from lightning_rollout.patches.transformers import attention_implementation
 from lightning_rollout.policy import layer_inputs, routing
-from lightning_rollout.policy.attention import TREE_ATTENTION, use_attention
+from lightning_rollout.policy.attention import TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS, use_attention
 from lightning_rollout.policy.fusion import fuse_head
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
 from lightning_rollout.policy.logprobs import (
@@ -233,6 +233,8 @@ def _why_trees_differ(
     for one in layer_inputs.comparisons(microbatch, as_rows, as_trees, forest.windows_used):
         if not _agree(one.actual, one.expected, one.tolerance, torch.inf):
             return f"trees would change its {one.what}"
+    if forest.has_sinks:
+        use_attention(unwrap(model), TREE_ATTENTION_WITH_SINKS)
     states = in_place_of_head(model, tree_inputs(microbatch), lambda _, hidden: hidden)
     if not _agree(states, expected, _rounding(expected, expected.dtype)):
         return "its output changed when prefixes were shared"

@@ -28,11 +28,11 @@ def on_trees(model, device):
     return model
 
 
-def check_gradients(device, kind, compiled=False):
+def check_gradients(device, kind, compiled=False, **changes):
     """Trees against padded rows, in fp32 and under bf16 autocast. In the control, siblings see each other."""
-    reference = tiny.make_model(kind).to(device).eval()
+    reference = tiny.make_model(kind, **changes).to(device).eval()
     reference.set_attn_implementation("eager")
-    policy = on_trees(tiny.make_model(kind), device)
+    policy = on_trees(tiny.make_model(kind, **changes), device)
     if compiled:
         fuse(policy)
     samples = tiny.make_samples(prompts=2, longest=80) if ON_THE_STUB else tiny.make_samples(longest=200)

@@ -72,3 +72,11 @@ def test_a_replaced_forward_runs_inside_checkpointing_and_on_a_copys_own_layer(c
         model.gradient_checkpointing_enable({"use_reentrant": False})
     torch.testing.assert_close(gradient(model), gradient(tiny.make_model()))
     assert calls == [model.model.layers[0]] * (2 if checkpointed else 1)
+
+
+def test_eager_attention_is_the_one_that_applies_sinks():
+    attention = tiny.make_model("gpt_oss").model.layers[0].self_attn
+    torch.nn.init.zeros_(attention.sinks)
+    zeros = torch.zeros(1, 1, 1, 32)
+    output, _ = patches.eager_attention(attention)(attention, zeros.repeat(1, 2, 1, 1), zeros, zeros + 1, None, 1.0)
+    assert (output == 0.5).all()

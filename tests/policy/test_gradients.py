@@ -41,7 +41,6 @@ def test_trees_give_the_padded_gradient(kind, monkeypatch):
     [
         ("bloom", {}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, **tiny.WINDOWED}),
     ],
 )
 def test_models_that_cannot_take_trees_get_padded_rows(kind, changes):
