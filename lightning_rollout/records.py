@@ -282,6 +282,7 @@ class MicroBatch:
     entropy: Tensor | None = None  # [m], with its gradient
     metrics: dict[str, Tensor] = field(default_factory=dict)  # [m] each, to be logged as means over tokens
     padded_shape: tuple[int, int] | None = None  # `measure_paths`, from before a move to a GPU would make it a sync
+    host_depths: np.ndarray | None = None  # [n] `position_ids`, kept for the same reason
     # The s tokens of supervised rows, if there are any. They are in the trees, and in none of the [m] tensors.
     supervised_source_index: Tensor | None = None  # [s]
     supervised_target_ids: Tensor | None = None  # [s]
@@ -295,6 +296,10 @@ class MicroBatch:
         is_leaf = ends == torch.arange(1, len(ends) + 1, device=ends.device)
         return int(is_leaf.sum()), int(self.position_ids.max()) + 1
 
+    def depths_on_host(self) -> np.ndarray:
+        """`position_ids`, which in depth-first order tell the trees' whole shape."""
+        return self.position_ids.cpu().numpy() if self.host_depths is None else self.host_depths
+
     def to(self, device: torch.device | str) -> "MicroBatch":
         to_gpu = torch.device(device).type == "cuda"
         tensors = {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
@@ -302,7 +307,8 @@ class MicroBatch:
         shape = self.padded_shape
         if shape is None and to_gpu:
             shape = self.measure_paths()
-        return replace(self, **moved, metrics={}, padded_shape=shape)
+        depths = self.depths_on_host() if to_gpu else None
+        return replace(self, **moved, metrics={}, padded_shape=shape, host_depths=depths)
 
 
 class ExperienceBatch:

@@ -39,6 +39,36 @@ WITH_SINKS = {
     "gpt_oss": WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "granite_swa": WINDOWED,
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 16}
+HYBRIDS = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": _EXPERTS | {"layer_types": ["full_attention", "conv"], "num_dense_layers": 1},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_next": _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 32},
+    "olmo_hybrid": _DELTA_NET,
+    "nemotron_h": {
+        "num_hidden_layers": ...,
+        "layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"],
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 16,
+    },
+    "bamba": _MAMBA2 | {"attn_layer_indices": [1]},
+    "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 128},
+}
 
 
 def make_tokenizer(words=WORDS, template=TEMPLATE):
@@ -69,10 +99,14 @@ def make_model(kind="llama", seed=0, **changes):
         "eos_token_id": EOS,
         "pad_token_id": None,
     }
-    settings |= (ARCHITECTURES | WITH_SINKS).get(kind, {}) | changes
+    settings |= (ARCHITECTURES | WITH_SINKS | HYBRIDS).get(kind, {}) | changes
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **{name: value for name, value in settings.items() if value is not ...})
-    return AutoModelForCausalLM.from_config(config)
+    model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # slow decays, so that a wrong state is not forgotten within a few tokens
+            torch.nn.init.uniform_(parameter, -5, -2)
+    return model
 
 
 def save_classifier(folder, **changes):

@@ -12,6 +12,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 # With these variables, `from_pretrained` reads a weight only when it is needed.
 READ_ONE_AT_A_TIME = {"HF_DEACTIVATE_ASYNC_LOAD": "1"}
 
+# Functions that each model's file has its own copy of, and that its layers look up at each call.
+CONVOLUTION = "causal_conv1d_fn"
+GATED_DELTA_RULE = "torch_chunk_gated_delta_rule"
+MAMBA2_SCAN = "mamba2_chunk_scan"
+FUSED_MAMBA2 = "mamba2_split_conv1d_scan_combined"  # returns None where there is no kernel
+
 # Earlier Transformers checkpoint a layer's whole call. Later ones do it within the class's `forward`.
 _CHECKPOINTS_WITHIN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
 
@@ -37,6 +43,27 @@ def eager_attention(attention: Any) -> Callable[..., Any]:
     return _modeling_files(attention)[0].eager_attention_forward
 
 
+def has_function(module: Any, name: str) -> bool:
+    """Whether the module's file has it."""
+    return any(hasattr(file, name) for file in _modeling_files(module))
+
+
+def intercept_function(module: Any, name: str, around: Callable[..., Any]) -> None:
+    """If the module's file has the function, its calls go to `around(function, ...)` for the rest of the process."""
+    for file in _modeling_files(module):
+        function = getattr(file, name, None)
+        if function is not None and not hasattr(function, "intercepted"):
+            setattr(file, name, _through(around, function))
+
+
+def _through(around: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return around(function, *args, **kwargs)
+
+    vars(call)["intercepted"] = function
+    return call
+
+
 def _modeling_files(module: Any) -> list[Any]:
     """Where its classes are defined. Sharding may have given it a subclass from elsewhere."""
     names = [cls.__module__ for cls in type(module).__mro__]
@@ -59,7 +86,17 @@ def replace_forward(layer: Any, forward: Callable[..., Any]) -> None:
 
 
 def has_replaced_forward(layer: Any) -> bool:
-    return "forward" in vars(layer)
+    """Unpickling leaves the class's own in its place, which does not count."""
+    if "forward" not in vars(layer):
+        return False
+    of_classes = [vars(cls)["forward"] for cls in type(layer).__mro__ if "forward" in vars(cls)]
+    return getattr(layer.forward, "__func__", None) not in of_classes
+
+
+def restore_forward(layer: Any, forward: Callable[..., Any]) -> None:
+    """Undoes `replace_forward`, unless the layer has had another `forward` since."""
+    if getattr(vars(layer).get("forward"), "__func__", None) is forward:
+        del layer.forward
 
 
 def forward_through(around: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from lightning_rollout.patches.transformers import eager_attention
 from lightning_rollout.policy.compiling import compiled
 from lightning_rollout.policy.head import compute_dtype
+from lightning_rollout.policy.mixers import TreeMixing
 
 TREE_ATTENTION = "rollout_tree"
 # The same on trees. Ordinary calls get the model's own eager attention, since SDPA leaves out sinks.
@@ -33,10 +34,10 @@ _UNSUPPORTED_ARGUMENTS = ("position_bias", "alibi")
 class TokenForest:
     """Who sees whom in one micro-batch. Masks are built once and shared by all layers."""
 
-    def __init__(self, position_ids: Tensor, subtree_ends: Tensor) -> None:
+    def __init__(self, position_ids: Tensor, subtree_ends: Tensor, mixing: TreeMixing | None = None) -> None:
         self.position_ids = position_ids
         self.subtree_ends = subtree_ends
-        self.windows_used: list[int | None] = []  # one entry for each attention call
+        self.mixing = mixing  # for convolutions and scans
         self._plans: dict[tuple[str, int], Any] = {}
 
     def attend(
@@ -53,7 +54,6 @@ class TokenForest:
 
         A head's sink is one more score in each of its softmaxes, with no value.
         """
-        self.windows_used.append(window)
         attend = self.attend_flex if query.is_cuda else self.attend_blockwise
         return attend(query, key, value, scale, window or _NO_WINDOW, softcap, sinks)
 

@@ -1,8 +1,8 @@
 """What a model's layers are given beside earlier layers' output. Unlike an output, that is free of rounding."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -29,26 +29,13 @@ class LayerInputs:
     hidden: Tensor
     positions: list[Tensor]
     masks: list[Tensor]
-
-
-@dataclass
-class ForestWithoutAttention:
-    """For a pass of which only the layers' inputs matter."""
-
-    windows_used: list[int | None] = field(default_factory=list)
-    has_sinks: bool = False
-
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, _: Any, sinks: Tensor | None
-    ) -> Tensor:
-        self.windows_used.append(window)
-        self.has_sinks |= sinks is not None
-        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+    others: list[Tensor]  # all but `hidden`
+    attended_before: int  # calls of attention in the earlier layers
 
 
 @contextmanager
-def recording(model: nn.Module) -> Iterator[list[LayerInputs]]:
-    """Of the text model's layers, in the order of their calls."""
+def recording(model: nn.Module, windows: Sequence[int | None] = ()) -> Iterator[list[LayerInputs]]:
+    """Of the text model's layers, in the order of their calls. `windows` grows by one with each call of attention."""
     calls: list[LayerInputs] = []
 
     def note(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -58,7 +45,8 @@ def recording(model: nn.Module) -> Iterator[list[LayerInputs]]:
         positions = _tensors(tables) or _tensors([keywords.get("position_ids")])
         masks = [one for one in _tensors(given[1:]) if one.ndim == 4]
         hidden = arguments[0] if arguments else keywords["hidden_states"]
-        calls.append(LayerInputs(hidden.clone(), positions, masks))
+        others = [one for one in _tensors(given + tables) if one is not hidden]
+        calls.append(LayerInputs(hidden.clone(), positions, masks, others, len(windows)))
 
     # A graph that was traced with the hooks would be used again.
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
@@ -83,13 +71,15 @@ def comparisons(
     yield by_token("embeddings", as_trees[0].hidden, as_rows[0].hidden)
     depths = places[: rows.shape[1]]
     distances = depths[:, None] - depths
-    for padded, tree, window in zip(as_rows, as_trees, windows, strict=True):
+    ends = [tree.attended_before for tree in as_trees[1:]] + [len(windows)]
+    for padded, tree, end in zip(as_rows, as_trees, ends, strict=True):
         for in_rows, in_trees in zip(padded.positions, tree.positions, strict=True):
             yield by_token("positions", in_trees, in_rows, _ROTARY_ROUNDING)
-        causal = (distances >= 0) & (distances < (window or len(depths)))
-        mask = padded.masks[0][:, 0, :, : len(depths)]
-        visible = mask if mask.dtype == torch.bool else mask == 0
-        yield Comparison("mask", (causal & is_real).float(), (visible & is_real).float())
+        for window in windows[tree.attended_before : end]:
+            causal = (distances >= 0) & (distances < (window or len(depths)))
+            mask = padded.masks[0][:, 0, :, : len(depths)]
+            visible = mask if mask.dtype == torch.bool else mask == 0
+            yield Comparison("mask", (causal & is_real).float(), (visible & is_real).float())
 
 
 def _tensors(values: list[Any]) -> list[Tensor]:

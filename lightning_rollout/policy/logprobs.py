@@ -12,6 +12,7 @@ from lightning_rollout.patches.peft import lora_scalings
 from lightning_rollout.patches.transformers import attention_implementation
 from lightning_rollout.policy.attention import TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS, TokenForest
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
+from lightning_rollout.policy.mixers import TreeMixing, is_connected
 from lightning_rollout.records import MicroBatch
 from lightning_rollout.weights.export import unwrap
 
@@ -117,7 +118,8 @@ def reference_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
 
 
 def uses_trees(model: nn.Module) -> bool:
-    return attention_implementation(unwrap(model)) in (TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS)
+    base = unwrap(model)
+    return attention_implementation(base) in (TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS) and is_connected(base)
 
 
 def model_inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
@@ -125,12 +127,13 @@ def model_inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
 
 
 def tree_inputs(microbatch: MicroBatch) -> Inputs:
+    mixing = TreeMixing(microbatch.depths_on_host(), microbatch.input_ids.device)
     arguments: dict[str, Any] = {
         "input_ids": microbatch.input_ids[None],
         "position_ids": microbatch.position_ids[None],
         # Transformers passes a 4D mask through untouched, and would otherwise build one of tokens x tokens.
         "attention_mask": microbatch.input_ids.new_zeros((1, 1, 1, 1), dtype=torch.bool),
-        "token_forest": TokenForest(microbatch.position_ids, microbatch.subtree_ends),
+        "token_forest": TokenForest(microbatch.position_ids, microbatch.subtree_ends, mixing),
     }
     if microbatch.routed_experts is not None:
         arguments["routed_experts"] = microbatch.routed_experts

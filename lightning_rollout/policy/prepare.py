@@ -13,7 +13,7 @@ from lightning_rollout.errors import InputError
 from lightning_rollout.patches.peft import cast_inputs_only_while, is_adapted
 from lightning_rollout.patches.torch import compile_error, is_persistent
 from lightning_rollout.patches.transformers import attention_implementation
-from lightning_rollout.policy import layer_inputs, routing
+from lightning_rollout.policy import layer_inputs, leaks, mixers, routing
 from lightning_rollout.policy.attention import TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS, use_attention
 from lightning_rollout.policy.fusion import fuse_head
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
@@ -37,6 +37,9 @@ _PLAIN_LORA = """
     init_lora_weights loftq_config eva_config corda_config lora_ga_config
 """.split()
 _EXACT = 1e-5
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+# Each is a name for several kinds of layer, so only the probe can tell whether trees serve.
+_HYBRID_LAYERS = {"linear_attention", "conv", "hybrid", "mlp", "moe"}
 
 
 def train_without_noise(model: nn.Module) -> None:
@@ -197,8 +200,7 @@ def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None =
         return None
     config = base.config.get_text_config()
     original = attention_implementation(base)
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    others = layer_types - {"full_attention", "sliding_attention"}
+    others = _layer_types(config) - _ATTENTION_LAYERS - _HYBRID_LAYERS
     if others:
         return f"it has {sorted(others)} layers"
     microbatch = probe(model, device, vision)
@@ -207,12 +209,18 @@ def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None =
         expected = in_place_of_head(model, padded_inputs(microbatch), lambda _, hidden: hidden)
     try:
         use_attention(base, TREE_ATTENTION)
+        mixers.connect(base)
         reason = _why_trees_differ(model, microbatch, as_rows, expected)
     except Exception as error:  # whatever the model cannot take, padded rows remain right
         reason = f"{type(error).__name__}: {error}"
     if reason:
         use_attention(base, original)
+        mixers.disconnect(base)
     return reason
+
+
+def _layer_types(config: Any) -> set[str]:
+    return set(getattr(config, "layer_types", None) or ())
 
 
 def _why_trees_differ(
@@ -221,12 +229,18 @@ def _why_trees_differ(
     """In half precision, rounding would hide wrong positions or masks in the output. So those are compared directly."""
     config = unwrap(model).config.get_text_config()
     inputs = tree_inputs(microbatch)
-    forest = layer_inputs.ForestWithoutAttention()
+    forest = leaks.ForestOfLoneTokens()
     inputs.arguments["token_forest"] = forest
-    with layer_inputs.recording(model) as as_trees:
+    with layer_inputs.recording(model, forest.windows_used) as as_trees:
         in_place_of_head(model, inputs, lambda _, hidden: hidden)
-    if not len(forest.windows_used) == len(as_rows) == config.num_hidden_layers:
+    is_hybrid = bool(_layer_types(config) & _HYBRID_LAYERS or mixers.mixing_layers(unwrap(model)))
+    all_attend = len(forest.windows_used) == len(as_rows)
+    if not (uses_trees(model) and len(as_rows) == config.num_hidden_layers and (is_hybrid or all_attend)):
         return "not every layer uses Transformers' attention interface"
+    if is_hybrid or forest.has_sinks:
+        reason = leaks.why_tokens_leak(model, probe(model, microbatch.input_ids.device))
+        if reason:
+            return reason
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
     if getattr(config, "sliding_window", None) and "sliding_attention" in layer_types and not any(forest.windows_used):
         return "its sliding window is applied only through a mask"

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_rollout.patches.transformers import forward_through, replace_forward
+from lightning_rollout.policy import mixers
 from lightning_rollout.policy.layers import decoder_layers
 
 
@@ -55,14 +56,14 @@ def enable_replay(model: nn.Module) -> None:
 
 def forward(layer: Any, *args: Any, routed_experts: Tensor | None = None, **kwargs: Any) -> Any:
     if routed_experts is None:
-        return type(layer).forward(layer, *args, **kwargs)
+        return mixers.forward(layer, *args, **kwargs)
     return forward_through(partial(_following, routed_experts), layer, *args, **kwargs)
 
 
 def _following(routed_experts: Tensor, plain: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     depth, num_experts = layer.routing_place
     with _ForcedChoice(routed_experts[:, depth].long(), num_experts):
-        return plain(layer, *args, **kwargs)
+        return mixers.call_layer(plain, layer, *args, **kwargs)
 
 
 class _ForcedChoice(TorchFunctionMode):

@@ -1,6 +1,8 @@
 """What patches/transformers.py assumes."""
 
 import copy
+import pickle
+import sys
 import threading
 
 import pytest
@@ -80,3 +82,44 @@ def test_eager_attention_is_the_one_that_applies_sinks():
     zeros = torch.zeros(1, 1, 1, 32)
     output, _ = patches.eager_attention(attention)(attention, zeros.repeat(1, 2, 1, 1), zeros, zeros + 1, None, 1.0)
     assert (output == 0.5).all()
+
+
+def forward(layer, *args, **kwargs):
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def test_a_replaced_forward_is_undone_by_restoring_and_by_pickling():
+    layer = tiny.make_model().model.layers[0]
+    patches.replace_forward(layer, forward)
+    assert not patches.has_replaced_forward(pickle.loads(pickle.dumps(layer)))
+    patches.restore_forward(layer, print)
+    assert patches.has_replaced_forward(layer)
+    patches.restore_forward(layer, forward)
+    assert not patches.has_replaced_forward(layer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("lfm2", patches.CONVOLUTION),
+        ("qwen3_5_text", patches.GATED_DELTA_RULE),
+        ("nemotron_h", patches.MAMBA2_SCAN),
+        ("nemotron_h", patches.FUSED_MAMBA2),
+    ],
+)
+def test_a_layer_looks_its_function_up_in_its_file(kind, name, monkeypatch):
+    def around(function, *args, **kwargs):
+        results.append(function(*args, **kwargs))
+        return results[-1]
+
+    results = []
+    model = tiny.make_model(kind).train()
+    layer = model.get_decoder().layers[0]
+    assert patches.has_function(layer, name) and not patches.has_function(tiny.make_model(), name)
+    file = sys.modules[type(layer).__module__]
+    installed = getattr(file, name)
+    monkeypatch.setattr(file, name, getattr(installed, "intercepted", installed))  # undone after the test
+    for _ in range(2):
+        patches.intercept_function(layer, name, around)
+    model(torch.tensor([[5, 6, 7]]), use_cache=False)
+    assert [result is None for result in results] == [name == patches.FUSED_MAMBA2]

@@ -40,7 +40,7 @@ def test_trees_give_the_padded_gradient(kind, monkeypatch):
     ("kind", "changes"),
     [
         ("bloom", {}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False}),
     ],
 )
 def test_models_that_cannot_take_trees_get_padded_rows(kind, changes):

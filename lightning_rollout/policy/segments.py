@@ -1,0 +1,150 @@
+"""Lays token trees out as plain rows, for convolutions and scans that know nothing of trees.
+
+The layouts are made on the host from the tokens' depths, so a pass never waits for the GPU.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+# Scans work in chunks of at least so many tokens.
+_CHUNK = 64
+# A segment costs a state, a rounded-up chunk and perhaps a call. It must save more tokens than this.
+_WORTH_A_SEGMENT = 2 * _CHUNK
+# A call may have so much padding before shorter rows get a call of their own.
+_PADDING_SHARE = 0.25
+_PADDING_TOKENS = 4 * _CHUNK
+
+
+class Layout(NamedTuple):
+    sources: np.ndarray  # for each place, its token. One past the last token stands for zeros.
+    places: np.ndarray  # for each token, a place that has its output
+
+
+class ScanCall(NamedTuple):
+    length: int  # of its rows, with their padding
+    parents: list[int | None]  # for each row, the one that it goes on from, counted through all calls
+
+
+@dataclass(eq=False)
+class _Segment:
+    tokens: np.ndarray
+    parent: "_Segment | None"
+    height: int = 0  # segments on the longest way down from it
+
+
+@dataclass
+class _Run:
+    """Tokens without a branch between them."""
+
+    start: int
+    end: int
+    children: list["_Run"] = field(default_factory=list)
+
+
+def convolution_layout(depths: np.ndarray, reach: int) -> Layout:
+    """One row, in which each token has its `reach` nearest ancestors just before it."""
+    count = len(depths)
+    starts = _path_starts(depths)
+    path = np.full(reach + depths.max() + 1, count)  # the latest token at each depth, after zeros
+    pieces = []
+    for start, end in zip(starts, [*starts[1:], count], strict=True):
+        first = depths[start]
+        last = first + reach + end - start
+        path[first + reach : last] = np.arange(start, end)
+        pieces.append(path[first:last].copy())
+    tokens = np.arange(count)
+    return Layout(np.concatenate(pieces), tokens + reach * np.searchsorted(starts, tokens, side="right"))
+
+
+def scan_layout(depths: np.ndarray) -> tuple[Layout, list[ScanCall]]:
+    """Right-padded rows for one call after another, each row a segment that starts from its parent's final state."""
+    count = len(depths)
+    batches = _batches(_segments(_roots(depths)))
+    numbers: dict[_Segment, int] = {}
+    calls = []
+    rows = []
+    for batch in batches:
+        length = len(batch[0].tokens)
+        calls.append(ScanCall(length, [numbers[one.parent] if one.parent else None for one in batch]))
+        for segment in batch:
+            numbers[segment] = len(numbers)
+            row = np.full(length, count)
+            row[: len(segment.tokens)] = segment.tokens
+            rows.append(row)
+    sources = np.concatenate(rows)
+    places = np.empty(count + 1, np.int64)
+    places[sources] = np.arange(len(sources))  # a token that is in several rows has the same output in all
+    return Layout(sources, places[:count]), calls
+
+
+def _path_starts(depths: np.ndarray) -> list[int]:
+    """The tokens whose parent is not the token before them."""
+    return [0, *(np.flatnonzero(np.diff(depths) != 1) + 1).tolist()]
+
+
+def _roots(depths: np.ndarray) -> list[_Run]:
+    starts = _path_starts(depths)
+    roots: list[_Run] = []
+    path: list[_Run] = []
+    for start, end in zip(starts, [*starts[1:], len(depths)], strict=True):
+        while path and depths[path[-1].start] >= depths[start]:
+            path.pop()
+        run = _Run(start, end)
+        if path:
+            _branch(path[-1], int(depths[start] - depths[path[-1].start]), run)
+        else:
+            roots.append(run)
+        path.append(run)
+    return roots
+
+
+def _branch(parent: _Run, shared: int, child: _Run) -> None:
+    cut = parent.start + shared
+    if cut < parent.end:
+        parent.children = [_Run(cut, parent.end, parent.children)]
+        parent.end = cut
+    parent.children.append(child)
+
+
+def _segments(roots: list[_Run]) -> list[_Segment]:
+    """A few shared tokens get no segment, and are scanned again at the start of each branch."""
+    segments = []
+    nothing = np.empty(0, np.int64)
+    waiting: list[tuple[_Run, np.ndarray, _Segment | None]] = [(root, nothing, None) for root in roots]
+    while waiting:
+        run, before, parent = waiting.pop()
+        tokens = np.concatenate([before, np.arange(run.start, run.end)])
+        if run.children and len(tokens) * (len(run.children) - 1) <= _WORTH_A_SEGMENT:
+            waiting += [(child, tokens, parent) for child in run.children]
+        else:
+            segments.append(_Segment(tokens, parent))
+            waiting += [(child, nothing, segments[-1]) for child in run.children]
+    for segment in reversed(segments):
+        if segment.parent:
+            segment.parent.height = max(segment.parent.height, segment.height + 1)
+    return segments
+
+
+def _batches(segments: list[_Segment]) -> list[list[_Segment]]:
+    """By height and not by depth, so that all answers go together, wherever their prompts were cut."""
+    batches: list[list[_Segment]] = []
+    needed = 0
+    for segment in sorted(segments, key=lambda one: (one.height, len(one.tokens)), reverse=True):
+        needed += _rounded(segment)
+        if batches and _may_join(batches[-1], segment, needed):
+            batches[-1].append(segment)
+        else:
+            batches.append([segment])
+            needed = _rounded(segment)
+    return batches
+
+
+def _may_join(batch: list[_Segment], segment: _Segment, needed: int) -> bool:
+    padding = (len(batch) + 1) * _rounded(batch[0]) - needed
+    return segment.height == batch[0].height and padding <= _PADDING_SHARE * needed + _PADDING_TOKENS
+
+
+def _rounded(segment: _Segment) -> int:
+    return -(-len(segment.tokens) // _CHUNK) * _CHUNK
