@@ -56,12 +56,18 @@ def intercept_function(module: Any, name: str, around: Callable[..., Any]) -> No
             setattr(file, name, _through(around, function))
 
 
-def _through(around: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return around(function, *args, **kwargs)
+def _through(around: Callable[..., Any], function: Any) -> Callable[..., Any]:
+    class Through:
+        intercepted = staticmethod(function)
 
-    vars(call)["intercepted"] = function
-    return call
+        def __new__(cls) -> Any:
+            """The `kernels` package unpickles a layer's function by calling the type of what is in the file."""
+            return type(function)()
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return around(function, *args, **kwargs)
+
+    return object.__new__(Through)
 
 
 def _modeling_files(module: Any) -> list[Any]:

@@ -39,7 +39,8 @@ class TreeMixing:
             self._convolutions[reach] = self._moved(convolution_layout(self._depths, reach))
         sources, places = self._convolutions[reach]
         row = self._gathered(hidden.mT, sources)
-        return convolve(row[None].mT).mT.squeeze(0).index_select(0, places)[None].mT
+        output = convolve(row[None].mT).mT.squeeze(0)
+        return output.contiguous().index_select(0, places)[None].mT
 
     def scan(self, scan: Scan, tensors: list[Tensor]) -> Tensor:
         """Takes and returns [1, tokens, ...]."""
@@ -63,7 +64,7 @@ class TreeMixing:
         if tensor.shape[:2] != (1, len(self._depths)):
             raise NotImplementedError("it has a convolution or a scan over something other than its tokens")
         one_more_token = (0, 0) * (tensor.ndim - 2) + (0, 1)
-        return pad(tensor.squeeze(0), one_more_token).index_select(0, sources)
+        return pad(tensor.squeeze(0).contiguous(), one_more_token).index_select(0, sources)
 
     def _moved(self, layout: Layout) -> tuple[Tensor, Tensor]:
         sources, places = (torch.from_numpy(one).to(self._device, non_blocking=True) for one in layout)
