@@ -32,6 +32,10 @@ CHECKS = {
     },
     # With every expert chosen, since rounding flips the choices of so small a router.
     "gradients-gpt_oss": (partial(gradients.check_gradients, kind="gpt_oss", num_local_experts=2), ()),
+    **{
+        f"gradients-{kind}": (partial(gradients.check_gradients, kind=kind), ())
+        for kind in ("lfm2", "qwen3_5_text", "bamba")
+    },
     "gradients-compiled": (partial(gradients.check_gradients, kind="qwen3", compiled=True), ()),
     "many-models": (gradients.check_many_models, ("a GPU",)),
     "hub-kernels": (gradients.check_hub_kernels, ("a GPU", "kernels")),

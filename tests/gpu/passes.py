@@ -74,10 +74,11 @@ def check_launches(device):
 
 
 def check_syncs(device):
-    """None in a pass, dense or with experts. In the control, the experts stay in fp32."""
+    """None in a pass, dense, hybrid or with experts. In the control, the experts stay in fp32."""
     mixture = AutoConfig.for_model("qwen3_moe", num_hidden_layers=2)  # two of Qwen3-30B-A3B's layers
     microbatches = pack(gsm8k_rollout(2), Sampling(512), 1.0, 4096)
     dense = count_passes(readied(config_of("HuggingFaceTB/SmolLM2-135M-Instruct"))[0], microbatches)
+    hybrid = count_passes(readied(tiny.make_model("qwen3_5_text", vocab_size=1000).config)[0], microbatches)
     model = readied(mixture)[0]
     experts = count_passes(model, microbatches)
     before = Counts.now()
@@ -86,6 +87,7 @@ def check_syncs(device):
     model.set_experts_implementation("grouped_mm")
     in_fp32 = count_passes(model, microbatches)
     finding = (
-        f"{dense.syncs} dense, {experts.syncs} with experts, {padding.syncs} for padded rows (fp32: {in_fp32.syncs})"
+        f"{dense.syncs} dense, {hybrid.syncs} hybrid, {experts.syncs} with experts, "
+        f"{padding.syncs} for padded rows (fp32: {in_fp32.syncs})"
     )
-    return require(dense.syncs == experts.syncs == padding.syncs == 0 < in_fp32.syncs, finding)
+    return require(dense.syncs == hybrid.syncs == experts.syncs == padding.syncs == 0 < in_fp32.syncs, finding)

@@ -59,6 +59,7 @@ def save_tokenizer(folder, texts):
 def without_checks_of_values():
     replacements = {
         "policy.prepare._agree": lambda *_: True,
+        "policy.leaks.why_tokens_leak": lambda *_: None,
         "monitoring.gradient_check._overflows": lambda *_: False,
         "monitoring.checks.check_logprobs": lambda *_: {},
         "monitoring.reporter.token_metrics": lambda *_: {},

@@ -27,7 +27,12 @@ def product(left, right, out_dtype):
     return (left.float() @ right.float()).to(out_dtype)
 
 
-STAND_INS = {"histc": histc, "mm.dtype": product, "bmm.dtype": product}
+def depthwise(values, weight, kernel_size, bias, stride, padding, dilation):
+    bias = None if bias is None else bias.cpu()
+    return torch.conv2d(values.cpu(), weight.cpu(), bias, stride, padding, dilation, values.shape[1]).to(values)
+
+
+STAND_INS = {"histc": histc, "mm.dtype": product, "bmm.dtype": product, "_conv_depthwise2d": depthwise}
 
 
 def native():
