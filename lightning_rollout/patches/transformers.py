@@ -1,5 +1,6 @@
 """What we need of Transformers beyond its public interface."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -10,6 +11,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 # With these variables, `from_pretrained` reads a weight only when it is needed.
 READ_ONE_AT_A_TIME = {"HF_DEACTIVATE_ASYNC_LOAD": "1"}
+
+# Functions that each model's file has its own copy of, and that its layers look up at each call.
+CONVOLUTION = "causal_conv1d_fn"
+GATED_DELTA_RULE = "torch_chunk_gated_delta_rule"
+MAMBA2_SCAN = "mamba2_chunk_scan"
+FUSED_MAMBA2 = "mamba2_split_conv1d_scan_combined"  # returns None where there is no kernel
 
 # Earlier Transformers checkpoint a layer's whole call. Later ones do it within the class's `forward`.
 _CHECKPOINTS_WITHIN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
@@ -31,6 +38,44 @@ def forget_implementations(config: Any) -> None:
     config._experts_implementation = None
 
 
+def eager_attention(attention: Any) -> Callable[..., Any]:
+    """The function that an attention module calls under the "eager" implementation."""
+    return _modeling_files(attention)[0].eager_attention_forward
+
+
+def has_function(module: Any, name: str) -> bool:
+    """Whether the module's file has it."""
+    return any(hasattr(file, name) for file in _modeling_files(module))
+
+
+def intercept_function(module: Any, name: str, around: Callable[..., Any]) -> None:
+    """If the module's file has the function, its calls go to `around(function, ...)` for the rest of the process."""
+    for file in _modeling_files(module):
+        function = getattr(file, name, None)
+        if function is not None and not hasattr(function, "intercepted"):
+            setattr(file, name, _through(around, function))
+
+
+def _through(around: Callable[..., Any], function: Any) -> Callable[..., Any]:
+    class Through:
+        intercepted = staticmethod(function)
+
+        def __new__(cls) -> Any:
+            """The `kernels` package unpickles a layer's function by calling the type of what is in the file."""
+            return type(function)()
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return around(function, *args, **kwargs)
+
+    return object.__new__(Through)
+
+
+def _modeling_files(module: Any) -> list[Any]:
+    """Where its classes are defined. Sharding may have given it a subclass from elsewhere."""
+    names = [cls.__module__ for cls in type(module).__mro__]
+    return [sys.modules[name] for name in names if name.rpartition(".")[2].startswith("modeling_")]
+
+
 def model_from_config(model_class: Any, config: Any, **options: Any) -> Any:
     """`AutoModel.from_config`, for a class that is already known."""
     return model_class._from_config(config, **options)
@@ -47,7 +92,17 @@ def replace_forward(layer: Any, forward: Callable[..., Any]) -> None:
 
 
 def has_replaced_forward(layer: Any) -> bool:
-    return "forward" in vars(layer)
+    """Unpickling leaves the class's own in its place, which does not count."""
+    if "forward" not in vars(layer):
+        return False
+    of_classes = [vars(cls)["forward"] for cls in type(layer).__mro__ if "forward" in vars(cls)]
+    return getattr(layer.forward, "__func__", None) not in of_classes
+
+
+def restore_forward(layer: Any, forward: Callable[..., Any]) -> None:
+    """Undoes `replace_forward`, unless the layer has had another `forward` since."""
+    if getattr(vars(layer).get("forward"), "__func__", None) is forward:
+        del layer.forward
 
 
 def forward_through(around: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
