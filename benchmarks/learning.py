@@ -1,4 +1,4 @@
-"""Time to a held-out reward on the default task, against TRL: `python -m benchmarks.learning`."""
+"""Time to a held-out reward on `last_word`, against TRL: `python -m benchmarks.learning`."""
 
 import argparse
 import random

@@ -1,4 +1,4 @@
-"""Held-out reward under every preset on the default task, with a plot: `python -m benchmarks.presets`."""
+"""Held-out reward under every preset on `last_word`, with a plot: `python -m benchmarks.presets`."""
 
 import argparse
 import logging

@@ -36,7 +36,7 @@ class Workload:
     compile_layers: bool
     lora: bool
     tools: bool
-    held_out: list[dict[str, Any]] | None = None  # with these, it learns the default task, and stops when it has
+    held_out: list[dict[str, Any]] | None = None  # with these, it learns `last_word`, and stops when it has
     seed: int = 0
 
     @property

@@ -106,6 +106,7 @@ def pack(
     padded: bool = False,
     with_image: Sample | None = None,
     enough: float = math.inf,
+    overhead: int = 0,
 ) -> list[MicroBatch]:
     """Packs samples into micro-batches of token trees.
 
@@ -117,13 +118,14 @@ def pack(
         padded: Counts tokens for a model that will unroll the trees into padded rows.
         with_image: Joins each micro-batch that has no image.
         enough: A micro-batch with so many tokens ends at the next prompt that shares little with it.
+        overhead: So many more tokens count towards `max_tokens` for each call in a sample.
 
     Example::
 
         tokens = sum(len(completion.token_ids) for completion in completions)
         microbatches = pack(samples, sampling, loss_weight=1 / tokens, max_tokens=4096)
     """
-    forests = _cut_into_forests(samples, max_tokens, padded, enough)
+    forests = _cut_into_forests(samples, max_tokens, padded, enough, overhead)
     for forest in forests:
         if with_image and not any(path.turn.images for _, paths in forest for path in paths):
             forest.append(_with_paths(with_image))
@@ -163,11 +165,14 @@ def _extent(ordered: list[_Path], padded: bool) -> _Extent:
     return _Extent(tokens, rows, longest=max(len(path.tokens) for path in ordered))
 
 
-def _cut_into_forests(samples: Iterable[Sample], max_tokens: int, padded: bool, enough: float) -> list[_Forest]:
+def _cut_into_forests(
+    samples: Iterable[Sample], max_tokens: int, padded: bool, enough: float, overhead: int
+) -> list[_Forest]:
     forests: list[_Forest] = []
     previous = None
     extent = _Extent(0, 0, 0)
     size = 0
+    calls = 0
     for sample, paths in sorted(map(_with_paths, samples), key=lambda pair: min(path.key for path in pair[1])):
         ordered = _in_order(paths)
         own = _extent(ordered, padded)
@@ -176,10 +181,12 @@ def _cut_into_forests(samples: Iterable[Sample], max_tokens: int, padded: bool, 
         cheap_cut = size >= max(enough, 16 * shared) and shared < len(ordered[0].turn.prompt_ids)
         extent = extent.joined(own, shared)
         size = extent.size(padded)
-        if not forests or size > max_tokens or cheap_cut:
+        calls += len(paths)
+        if not forests or size + calls * overhead > max_tokens or cheap_cut:
             forests.append([])
             extent = own
             size = own.tokens
+            calls = len(paths)
         forests[-1].append((sample, paths))
         previous = ordered[0]
     return forests

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 # Scans work in chunks of at least so many tokens.
-_CHUNK = 64
+SCAN_CHUNK = 64
 # A segment costs a state, a rounded-up chunk and perhaps a call. It must save more tokens than this.
-_WORTH_A_SEGMENT = 2 * _CHUNK
+_WORTH_A_SEGMENT = 2 * SCAN_CHUNK
 # A call may have so much padding before shorter rows get a call of their own.
 _PADDING_SHARE = 0.25
-_PADDING_TOKENS = 4 * _CHUNK
+_PADDING_TOKENS = 4 * SCAN_CHUNK
 
 
 class Layout(NamedTuple):
@@ -147,4 +147,4 @@ def _may_join(batch: list[_Segment], segment: _Segment, needed: int) -> bool:
 
 
 def _rounded(segment: _Segment) -> int:
-    return -(-len(segment.tokens) // _CHUNK) * _CHUNK
+    return -(-len(segment.tokens) // SCAN_CHUNK) * SCAN_CHUNK

@@ -12,6 +12,7 @@ from lightning_rollout.algorithms.credit import Trace, assign_credit, moments, w
 from lightning_rollout.algorithms.kl import adapted
 from lightning_rollout.data.packing import Sample, chains, filler, pack
 from lightning_rollout.policy.logprobs import uses_trees
+from lightning_rollout.policy.segments import SCAN_CHUNK
 from lightning_rollout.records import Completion, ExperienceBatch, Group, MicroBatch, Sampling, SupervisedRow
 from lightning_rollout.strategies.kinds import world
 from lightning_rollout.training.memory_plan import choose_token_budget
@@ -151,15 +152,18 @@ class ExperienceMaker:
         with_image = None
         if vision and trainer.world_size > 1:  # ranks must all run the same layers, those that read images too
             with_image = Sample([vision.blank()], advantage=0.0, weight=0.0)
+        padded = not all(uses_trees(model) for model in self._policy.models)
         microbatches = pack(
             samples,
             self._sampling,
             # Lightning divides by the accumulation steps, and every strategy by the ranks.
             loss_weight=trainer.accumulate_grad_batches * trainer.world_size,
             max_tokens=max_tokens,
-            padded=not all(uses_trees(model) for model in self._policy.models),
+            padded=padded,
             with_image=with_image,
             enough=_ENOUGH_FOR_A_CPU if trainer.strategy.root_device.type == "cpu" else max_tokens,
+            # A scan rounds each branch of a tree up to whole chunks.
+            overhead=SCAN_CHUNK if self._policy.is_hybrid and not padded else 0,
         )
         most = max(world(trainer).gather(len(microbatches)))
         while len(microbatches) < max(1, most):

@@ -18,6 +18,7 @@ from lightning_rollout.policy.gradient_flow import check_gradient_flow
 from lightning_rollout.policy.hub_kernels import remove_hub_kernels
 from lightning_rollout.policy.loading import ModelSource, load_tokenizer
 from lightning_rollout.policy.logprobs import uses_trees
+from lightning_rollout.policy.mixers import mixing_layers
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.services import ReferenceService
 from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
@@ -56,6 +57,7 @@ class Policy:
         # Otherwise, a token may get an advantage where its episode has none.
         self.skips_zero_advantage = settings.skip_zero_advantage and self.algorithm.advantages_are_final
         self.runs_head_twice = False  # in a pass: for sampled tokens, and for supervised ones
+        self.is_hybrid = bool(mixing_layers(base))  # it has convolutional or recurrent layers
         self._compiles_layers = settings.compile_layers
         self._check_settings()
         self._find_reference()
@@ -150,6 +152,8 @@ class Policy:
         fuse(model)
         if not uses_trees(model):
             warnings.warn("`compile_layers` compiles only the head of a model on padded rows.", stacklevel=1)
+        elif self.is_hybrid:
+            warnings.warn("`compile_layers` leaves out convolutional and recurrent layers.", stacklevel=1)
         elif self._replay_routing and model is self.model:
             warnings.warn("With `replay_routing`, `compile_layers` leaves out the layers with experts.", stacklevel=1)
 

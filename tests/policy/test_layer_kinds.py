@@ -96,6 +96,15 @@ def test_a_fit_with_a_reference_and_a_critic_agrees_with_its_engine(kind):
     assert (second.ref_logprobs - second.sampling_logprobs).abs().max() > 1e-2
 
 
+def test_the_budget_counts_the_chunk_that_a_scan_rounds_each_answer_up_to():
+    module = make_module(tiny.make_model("qwen3_5_text"))
+    run = fit(TransformersEngine(), module, {"max_tokens_per_microbatch": 320}, max_steps=1)
+    microbatches = run.batches[0][1].microbatches
+    assert (
+        max(len(one.sample_ids) for one in microbatches) == 4 and sum(len(one.input_ids) for one in microbatches) < 320
+    )
+
+
 def assert_right_gradient(policy, reference):
     samples = tiny.make_samples(prompts=1)
     assert tiny.relative_error(tiny.packed_gradient(policy, samples), tiny.padded_gradient(reference, samples)) < 1e-4

@@ -27,7 +27,7 @@ CASES = [
     *(f"{name}+{variant}" for variant in ("lora", "offload", "moe") for name in ("ddp", *SHARDED, "zero2")),
     *(f"{name}+ppo" for name in RLHF),
     "fsdp2+dapo",
-    *(f"{name}+supervised" for name in ("ddp", *SHARDED)),
+    *(f"{name}+{variant}" for variant in ("supervised", "hybrid") for name in ("ddp", *SHARDED)),
 ]
 IN_BF16 = [f"{name}+bf16" for name in (*SHARDED, "zero1", "zero2")]
 
@@ -56,6 +56,7 @@ def folder(tmp_path_factory):
         for source, kind, cases in (
             ("llama", "llama", ["one", "one+lora", "one+bf16", "one+ppo", "one+dapo", "one+supervised"]),
             ("moe", "qwen3_moe", ["one+moe"]),
+            ("hybrid", "qwen3_5_text", ["one+hybrid"]),
         ):
             strategies.save_model(source, kind)
             with started(TransformersEngine(), source, record_routing=source == "moe") as engine:

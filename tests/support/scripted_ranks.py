@@ -46,8 +46,10 @@ def report(name, value):
 def train_then_die_while_saving(*cases):
     with started(TransformersEngine(buffer_bytes=5000), "moe", record_routing=True) as engine:
         gaps = run_cases(engine, "moe", [case for case in cases if case.endswith("moe")], 2)
+    with started(TransformersEngine(buffer_bytes=5000), "hybrid") as engine:
+        gaps |= run_cases(engine, "hybrid", [case for case in cases if case.endswith("hybrid")], 2)
     with started(TransformersEngine(buffer_bytes=5000), "llama") as engine:
-        report("gaps", gaps | run_cases(engine, "llama", [case for case in cases if not case.endswith("moe")], 2))
+        report("gaps", gaps | run_cases(engine, "llama", [case for case in cases if case not in gaps], 2))
         report("loading", {name: loading(engine, name) for name in ("fsdp2", "fsdp", "zero3")})
         trainer = fit(engine, PolicyModule("llama", 0.1), **two_ranks("fsdp2")).trainer
         # The shards are written by then, and the rest of the checkpoint is not.

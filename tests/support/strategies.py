@@ -161,6 +161,7 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
             "bf16": {"precision": "bf16-mixed", "max_steps": 1},
             "offload": {"rollout": {"offload": "all"}},
             "moe": {"rollout": {"replay_routing": True}},
+            "hybrid": {"data": {"max_tokens_per_microbatch": 300}},
             "supervised": {"data": with_supervised_rows(), "rollout": {"temperature": 0.8}},
             "resumed": {"ckpt_path": Path(name, "step=1.ckpt")},
         }[variant]
@@ -176,6 +177,7 @@ def flat_weights(folder):
 def error_against_one_process(folder, case):
     """Between what the two runs added to the weights."""
     variant = case.partition("+")[2]
-    start = flat_weights(folder / ("moe" if variant == "moe" else "llama"))
-    runs = (case, f"one+{variant}" if variant in ("lora", "moe", "bf16", "ppo", "dapo", "supervised") else "one")
+    start = flat_weights(folder / (variant if variant in ("moe", "hybrid") else "llama"))
+    has_own_baseline = variant in ("lora", "moe", "hybrid", "bf16", "ppo", "dapo", "supervised")
+    runs = (case, f"one+{variant}" if has_own_baseline else "one")
     return tiny.relative_error(*(flat_weights(folder / run / "model") - start for run in runs))
