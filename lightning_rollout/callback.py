@@ -7,11 +7,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_rollout.engines import Engine, make_engine
+from lightning_rollout.errors import require_optional_count
 from lightning_rollout.monitoring.reporter import Reporter
 from lightning_rollout.records import Sampling
 from lightning_rollout.rewards.functions import RewardFuncs, RewardWeights, make_rewards
 from lightning_rollout.rewards.scorer import Scorer
-from lightning_rollout.rollout.options import RolloutOptions, require_optional_count
+from lightning_rollout.rollout.options import RolloutOptions
 from lightning_rollout.rollout.transforms import GroupTransform
 from lightning_rollout.run.run import Run
 from lightning_rollout.strategies.checkpoints import rewind_to_last_update

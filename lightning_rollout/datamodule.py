@@ -1,6 +1,5 @@
 """The DataModule that reads prompts and yields the experiences generated from them."""
 
-import warnings
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -13,13 +12,14 @@ from lightning_rollout.chat.codec import Codec
 from lightning_rollout.chat.renderer import ChatFormat, Renderer
 from lightning_rollout.data.holding_out import hold_out
 from lightning_rollout.data.keys import digest, prompt_digest
+from lightning_rollout.data.lengths import report_too_long
 from lightning_rollout.data.order import PromptOrder
 from lightning_rollout.data.sampler import Sampler, check_sampler
 from lightning_rollout.data.sets import Sets, load_sets
 from lightning_rollout.data.sources import Table
 from lightning_rollout.data.supervised import Supervised
 from lightning_rollout.endpoint.settings import Endpoint
-from lightning_rollout.errors import InputError, require_count
+from lightning_rollout.errors import InputError, require_count, require_optional_count
 from lightning_rollout.patches.lightning import hide_val_dataloader
 from lightning_rollout.records import Prompt
 from lightning_rollout.rollout.coordinator import Coordinator
@@ -81,10 +81,8 @@ class RolloutDataModule(LightningDataModule):
         arguments = described_arguments(locals(), leave_out=("train", "val", "test"))
         super().__init__()
         require_count("prompts_per_step", prompts_per_step)
-        if max_tokens_per_microbatch is not None:
-            require_count("max_tokens_per_microbatch", max_tokens_per_microbatch)
-        if max_prompt_length is not None:
-            require_count("max_prompt_length", max_prompt_length)
+        require_optional_count("max_tokens_per_microbatch", max_tokens_per_microbatch)
+        require_optional_count("max_prompt_length", max_prompt_length)
         if supervised is not None:
             if not isinstance(supervised, Supervised):
                 raise InputError(f"`supervised` must be a `Supervised(source, ...)`, not {supervised!r:.80}.")
@@ -203,14 +201,7 @@ class RolloutDataModule(LightningDataModule):
         if table.prompt_key is None:
             return [Prompt(index, [], row, (), source=name) for index, row in table.rows.items()]
         encoded = renderer.render_rows(table.rows, table.prompt_key, table.name)
-        too_long = [f"row {one.index + 1} ({len(one.token_ids)})" for one in encoded if len(one.token_ids) > limit]
-        if too_long:
-            message = (
-                f"{len(too_long)} of {len(encoded)} prompts in {table.name} are over {limit} tokens, the most that "
-                f"`max_prompt_length`, `max_completion_length` and the context allow: {', '.join(too_long[:10])}"
-                + (" and more." if len(too_long) > 10 else ".")
-            )
-            if len(too_long) == len(encoded):
-                raise InputError(message)
-            warnings.warn(f"{message} They are left out.", stacklevel=1)
+        too_long = {one.index: len(one.token_ids) for one in encoded if len(one.token_ids) > limit}
+        settings = "`max_prompt_length`, `max_completion_length`"
+        report_too_long(too_long, len(encoded), f"prompts in {table.name}", limit, settings)
         return [replace(prompt, source=name) for prompt in encoded if len(prompt.token_ids) <= limit]

@@ -105,6 +105,11 @@ def require_count(name: str, value: object, minimum: int = 1) -> None:
         raise InputError(f"`{name}` must be a whole number of at least {minimum}, not {value!r}.")
 
 
+def require_optional_count(name: str, value: object, minimum: int = 1) -> None:
+    if value is not None:
+        require_count(name, value, minimum)
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, which names the closest of `known`. It is empty if none is close."""
     by_folded = {option.strip().casefold(): option for option in known}

@@ -60,9 +60,13 @@ class Sampling:
         if not 0 < self.top_p <= 1:
             raise InputError(f"`top_p` must be above 0 and at most 1, not {self.top_p!r}.")
 
+    def untruncated(self) -> "Sampling":
+        """Without top-k and top-p, as a reference scores tokens."""
+        return replace(self, top_k=0, top_p=1.0)
+
     def plain(self) -> "Sampling":
         """The model's own distribution, under which supervised tokens are scored."""
-        return replace(self, temperature=1.0, top_k=0, top_p=1.0)
+        return replace(self.untruncated(), temperature=1.0)
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,8 @@ def load_table(
         raise InputError(f"{name} has no rows.")
     _join_spellings(table)
     columns = table.columns
-    prompts = _find_column(prompt_key, columns) if prompt_key else prompt_key
-    answers = _find_column(answer_key or "answer", columns)
+    prompts = find_column(prompt_key, columns) if prompt_key else prompt_key
+    answers = find_column(answer_key or "answer", columns)
     for setting, key, found in (("prompt_key", prompt_key, prompts), ("answer_key", answer_key, answers)):
         if key is not None and found is None:
             raise InputError(
@@ -82,7 +82,7 @@ def _join_spellings(table: Table) -> None:
                 row.update(dict.fromkeys([*names, names[0].lower()], values[0] if values else None))
 
 
-def _find_column(key: str, columns: list[str]) -> str | None:
+def find_column(key: str, columns: list[str]) -> str | None:
     """The column `key`, or else the only one that differs from it just in case, as a spreadsheet's header may."""
     alike = [key] if key in columns else [column for column in columns if column.casefold() == key.casefold()]
     return alike[0] if len(alike) == 1 else None

@@ -1,7 +1,6 @@
 """Rows with given replies, whose cross-entropy joins each update's loss."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,12 +10,11 @@ import numpy as np
 from lightning_rollout.chat.given_replies import chat_turns, text_turn
 from lightning_rollout.chat.messages import read_prompt
 from lightning_rollout.chat.renderer import Renderer
-from lightning_rollout.data.sources import Source, Table, load_table
-from lightning_rollout.errors import InputError, did_you_mean, naming_row, require_count
+from lightning_rollout.data.lengths import report_too_long
+from lightning_rollout.data.sources import Source, Table, find_column, load_table
+from lightning_rollout.errors import InputError, did_you_mean, naming_row, require_count, require_optional_count
 from lightning_rollout.records import Completion, Messages, MicroBatch, Prompt, SupervisedRow
 from lightning_rollout.utils.plain_data import described_arguments
-
-_MOST_NAMED = 10  # rows in one message
 
 
 class Supervised:
@@ -59,8 +57,7 @@ class Supervised:
     ) -> None:
         arguments = described_arguments(locals(), leave_out=("source",))
         require_count("rows_per_step", rows_per_step)
-        if max_length is not None:
-            require_count("max_length", max_length)
+        require_optional_count("max_length", max_length)
         if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < math.inf:
             raise InputError(f"The supervised `weight` must be a number of at least 0, not {weight!r}.")
         self.rows_per_step = rows_per_step
@@ -87,24 +84,17 @@ class Supervised:
         table = self._table
         limit = min(max_length or math.inf, self.max_length or math.inf)
         rows = []
-        too_long = []
+        too_long = {}
         for prompt in renderer.render_rows(table.rows, "prompt", table.name):
             with naming_row(table.name, prompt.index):
                 turns = _turns(renderer, prompt, prompt.columns["completion"])
             length = max(len(turn.prompt_ids) + len(turn.token_ids) for turn in turns)
             if length > limit:
-                too_long.append(f"row {prompt.index + 1} ({length})")
+                too_long[prompt.index] = length
             else:
                 rows.append(SupervisedRow(turns, self.weight))
-        if too_long:
-            message = (
-                f"{len(too_long)} of {len(table.rows)} supervised rows in {table.name} are over {limit} tokens, the "
-                f"most that `max_length` and the context allow: {', '.join(too_long[:_MOST_NAMED])}"
-            )
-            message += " and more." if len(too_long) > _MOST_NAMED else "."
-            if not rows:
-                raise InputError(message)
-            warnings.warn(f"{message} They are left out.", stacklevel=1)
+        what = f"supervised rows in {table.name}"
+        report_too_long(too_long, len(table.rows), what, limit, settings="`max_length`")
         self.rows = rows
         self._order = None
 
@@ -157,11 +147,15 @@ def _as_prompts_and_completions(table: Table, prompt_key: str, completion_key: s
     """Every row gets a checked "prompt" and "completion", whichever columns held them."""
     columns = table.columns
     # A `completion_key` that was chosen and is missing is a mistake, also where there are chats.
-    has_chats = completion_key == "completion" and not _find(completion_key, columns) and _find(messages_key, columns)
+    has_chats = (
+        completion_key == "completion"
+        and not find_column(completion_key, columns)
+        and find_column(messages_key, columns)
+    )
     keys = {"messages_key": messages_key} if has_chats else {"prompt_key": prompt_key, "completion_key": completion_key}
     found = {}
     for setting, key in keys.items():
-        column = _find(key, columns)
+        column = find_column(key, columns)
         if column is None:
             raise InputError(
                 f"{table.name} has no column {key!r}, only {columns}. Set `{setting}`, or `messages_key` for whole "
@@ -180,14 +174,6 @@ def _as_prompts_and_completions(table: Table, prompt_key: str, completion_key: s
                 completion = _read_completion(row[found["completion_key"]], completion_key)
         rows[index] = row | {"prompt": prompt, "completion": completion}
     return replace(table, rows=rows)
-
-
-def _find(key: str, columns: list[str]) -> str | None:
-    """In another case too, as a spreadsheet's header may have it."""
-    if key in columns:
-        return key
-    alike = [column for column in columns if column.casefold() == key.casefold()]
-    return alike[0] if len(alike) == 1 else None
 
 
 def _read_completion(value: Any, column: str) -> str | Messages:

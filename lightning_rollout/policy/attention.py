@@ -69,9 +69,8 @@ class TokenForest:
     ) -> Tensor:
         dtype = compute_dtype(query)
         visible, masks = self._plan(self._dense_blocks, window)
-        if (
-            not softcap and sinks is None
-        ):  # changes no probability, and keeps the scores small enough for half precision
+        if not softcap and sinks is None:
+            # It changes no probability, and keeps the scores small enough for half precision.
             key = key - key.detach().mean(dim=2, keepdim=True)
         # One gather for all blocks keeps the backward pass to a single scatter.
         sizes = [mask.shape[1] for mask in masks]

@@ -92,7 +92,7 @@ class Collector:
         """The logprobs of a reference that runs elsewhere, if there is one."""
         if self._reference is None:
             return
-        whole = replace(sampling, top_k=0, top_p=1.0)
+        whole = sampling.untruncated()
         calls = [self._reference.logprobs(turn, whole) for episode in group.episodes for turn in episode.turns]
         scores = iter(await asyncio.gather(*calls))
         for episode in group.episodes:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lightning_rollout.engines import Engine
-from lightning_rollout.errors import InputError, require_count, require_positive
+from lightning_rollout.errors import InputError, require_count, require_optional_count, require_positive
 from lightning_rollout.records import Sampling
 from lightning_rollout.rewards.scorer import Scorer
 from lightning_rollout.rollout.transforms import GroupTransform
@@ -50,8 +50,3 @@ class RolloutOptions:
             raise InputError(f"`offload` must be None, 'optimizer' or 'all', not {self.offload!r}.")
         if self.group_transform is not None and not callable(self.group_transform):
             raise InputError(f"`group_transform` must be a function of a group, not {self.group_transform!r}.")
-
-
-def require_optional_count(name: str, value: object, minimum: int = 1) -> None:
-    if value is not None:
-        require_count(name, value, minimum)

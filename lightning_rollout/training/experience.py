@@ -38,7 +38,6 @@ class ExperienceMaker:
         self.max_tokens = max_tokens  # in a micro-batch. If None, it is chosen after the first rollout.
         self.algorithm = policy.algorithm
         self.kl_coef = policy.algorithm.beta
-        self.skips_zero_advantage = policy.skips_zero_advantage
         self._whole_episodes = not policy.loss_is_known or self.algorithm.needs_whole_episodes
         self.in_use: list[ExperienceBatch] = []  # the minibatches of a rollout that serves several updates
 
@@ -109,7 +108,7 @@ class ExperienceMaker:
 
     def _worth_packing(self, traces: list[Trace]) -> list[Trace]:
         kept = [trace for trace in traces if trace.trained]
-        if self.skips_zero_advantage:
+        if self._policy.skips_zero_advantage:
             kept = [trace for trace in kept if trace.episode.advantage]
         # One of each engine's stays: wrong weights make all rewards equal, and the logprob check must see them.
         first_by_engine = {trace.engine: trace for trace in reversed(traces) if trace.episode.turns}

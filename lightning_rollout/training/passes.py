@@ -25,7 +25,7 @@ def run_passes(trainer: Trainer, policy: Policy, sampling: Sampling, microbatche
         fill("values", partial(token_values, policy.critic))
 
     # The reference's own top-k might leave out the very tokens that were sampled.
-    whole = replace(sampling, top_k=0, top_p=1.0)
+    whole = sampling.untruncated()
     if policy.reference is not None:
         with policy.reference.present() as logprobs:
             fill("ref_logprobs", lambda microbatch: logprobs(replace(microbatch, sampling=whole)))

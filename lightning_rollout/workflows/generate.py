@@ -15,6 +15,7 @@ from lightning_rollout.errors import (
     EpisodeOver,
     InputError,
     require_count,
+    require_optional_count,
     require_positive,
 )
 from lightning_rollout.records import Episode, Messages, Schema, Verbatim, derive_seed
@@ -34,8 +35,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         require_count("max_turns", self.max_turns)
-        if self.max_context_length is not None:
-            require_count("max_context_length", self.max_context_length)
+        require_optional_count("max_context_length", self.max_context_length)
         require_positive("tool_timeout", self.tool_timeout)
         require_positive("episode_timeout", self.episode_timeout)
         if not (isinstance(self.max_failure_ratio, int | float) and 0 <= self.max_failure_ratio <= 1):
