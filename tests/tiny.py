@@ -71,18 +71,22 @@ HYBRIDS = {
 }
 
 
-def make_tokenizer(words=WORDS, template=TEMPLATE):
+def make_tokenizer(words=WORDS, template=TEMPLATE, **options):
     """Its padding token is its EOS, and it adds a BOS to plain text."""
     vocabulary = {token: number for number, token in enumerate(SPECIAL + words)}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template, **options
     )
 
 
 def make_model(kind="llama", seed=0, **changes):
+    return initialise(AutoModelForCausalLM, make_config(kind, **changes), seed)
+
+
+def make_config(kind, **changes):
     """The weights are large enough that a wrong mask or a stale weight moves the logprobs."""
     settings = {
         "vocab_size": VOCABULARY,
@@ -100,9 +104,12 @@ def make_model(kind="llama", seed=0, **changes):
         "pad_token_id": None,
     }
     settings |= (ARCHITECTURES | WITH_SINKS | HYBRIDS).get(kind, {}) | changes
+    return AutoConfig.for_model(kind, **{name: value for name, value in settings.items() if value is not ...})
+
+
+def initialise(loader, config, seed):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **{name: value for name, value in settings.items() if value is not ...})
-    model = AutoModelForCausalLM.from_config(config)
+    model = loader.from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # slow decays, so that a wrong state is not forgotten within a few tokens
             torch.nn.init.uniform_(parameter, -5, -2)
