@@ -71,6 +71,7 @@ class PolicyModule(LazyModelModule):
         warmup_steps: For the named schedules.
         gradient_checkpointing: Recomputes activations in the backward pass, to save memory.
         compile_layers: Compiles the training pass, which takes a while at the first step.
+        router_aux_loss_coef: The weight of the loss that balances a mixture's experts: see docs/training.md.
         model_init_kwargs: For `from_pretrained`.
 
     Example::
@@ -95,6 +96,7 @@ class PolicyModule(LazyModelModule):
         warmup_steps: int = 0,
         gradient_checkpointing: bool = False,
         compile_layers: bool = False,
+        router_aux_loss_coef: float = 0.0,
         model_init_kwargs: dict[str, Any] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
@@ -109,6 +111,7 @@ class PolicyModule(LazyModelModule):
         _require_rate("learning_rate", learning_rate)
         _require_rate("critic_learning_rate", critic_learning_rate or 0)
         _require_rate("weight_decay", weight_decay)
+        _require_rate("router_aux_loss_coef", router_aux_loss_coef)
         if optimizer is not None and not callable(optimizer):
             raise InputError(
                 "`optimizer` must be a function of the parameters, such as `partial(torch.optim.SGD, lr=1e-4)`, "
@@ -130,6 +133,7 @@ class PolicyModule(LazyModelModule):
         self.initial = initial
         self.algorithm = algorithm
         self.compile_layers = compile_layers
+        self.router_aux_loss_coef = router_aux_loss_coef
         self._optimizer_factory = optimizer
         self.learning_rate = learning_rate
         self.critic_learning_rate = critic_learning_rate

@@ -284,9 +284,11 @@ class MicroBatch:
     # Left by `token_logprobs` calls with gradients: the first one's logprobs, and the latest one's entropy.
     logprobs: Tensor | None = None  # [m]
     entropy: Tensor | None = None  # [m], with its gradient
+    router_loss: Tensor | None = None  # [m] the first one's, of each token's sequence, until it joins the loss
     metrics: dict[str, Tensor] = field(default_factory=dict)  # [m] each, to be logged as means over tokens
     padded_shape: tuple[int, int] | None = None  # `measure_paths`, from before a move to a GPU would make it a sync
     host_depths: np.ndarray | None = None  # [n] `position_ids`, kept for the same reason
+    host_ids: np.ndarray | None = None  # [n] `input_ids`, likewise
     # The s tokens of supervised rows, if there are any. They are in the trees, and in none of the [m] tensors.
     supervised_source_index: Tensor | None = None  # [s]
     supervised_target_ids: Tensor | None = None  # [s]
@@ -304,6 +306,9 @@ class MicroBatch:
         """`position_ids`, which in depth-first order tell the trees' whole shape."""
         return self.position_ids.cpu().numpy() if self.host_depths is None else self.host_depths
 
+    def ids_on_host(self) -> np.ndarray:
+        return self.input_ids.cpu().numpy() if self.host_ids is None else self.host_ids
+
     def to(self, device: torch.device | str) -> "MicroBatch":
         to_gpu = torch.device(device).type == "cuda"
         tensors = {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
@@ -312,7 +317,8 @@ class MicroBatch:
         if shape is None and to_gpu:
             shape = self.measure_paths()
         depths = self.depths_on_host() if to_gpu else None
-        return replace(self, **moved, metrics={}, padded_shape=shape, host_depths=depths)
+        ids = self.ids_on_host() if to_gpu else None
+        return replace(self, **moved, metrics={}, padded_shape=shape, host_depths=depths, host_ids=ids)
 
 
 class ExperienceBatch:

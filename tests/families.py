@@ -4,12 +4,18 @@ The GPU checks share them, so they need no pytest. vLLM takes their sizes too.
 """
 
 from copy import deepcopy
+from dataclasses import replace
 
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from lightning_rollout import PolicyGradient, token_logprobs
+from lightning_rollout.chat.images import Vision, load
+from lightning_rollout.data.packing import pack
+from lightning_rollout.records import Sampling
 from tests import tiny
+from tests.support.images import noise
 
 IMAGE_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 IMAGE_TOKENS += ["<|video|>", "<|audio_start|>", "<|audio_end|>", "<|audio|>"]
@@ -150,6 +156,69 @@ def save(family, folder, **changes):
     make_model(family, **changes).save_pretrained(folder)
     make_tokenizer(family).save_pretrained(folder)
     return folder
+
+
+def make_vision(family, model):
+    return Vision(make_tokenizer(family), model.config) if family in VISION else None
+
+
+def make_samples(vision, seed=0):
+    """`tiny.make_samples`. With `vision`, its prompts have two images of other shapes, one image, and none."""
+    samples = tiny.make_samples(seed, prompts=3 if vision else 2, longest=60)
+    if vision is None:
+        return samples
+    prompts = list(dict.fromkeys(tuple(sample.turns[0].prompt_ids) for sample in samples))
+    files = dict(zip(prompts, ([noise(1, (150, 70)), noise(2, (60, 130))], [noise(3, (90, 90))], []), strict=True))
+    for sample in samples:
+        (turn,) = sample.turns
+        shown = files[tuple(turn.prompt_ids)]
+        ids = list(turn.prompt_ids)
+        for place in (len(ids) - 1, 2)[: len(shown)]:
+            ids.insert(place, vision.placeholder_id)
+        prompt_ids, images = vision.expand(ids, shown)
+        sample.turns[0] = replace(turn, prompt_ids=prompt_ids, images=images)
+    return samples
+
+
+def row_logits(model, turn, vision):
+    """For its sampled tokens, from the model's own forward pass on that row alone and the processor's own output."""
+    ids = torch.tensor([[*turn.prompt_ids, *turn.token_ids[:-1]]])
+    inputs = {"input_ids": ids}
+    if turn.images:
+        pictures = [load(file) for file in turn.images.files]
+        processed = vision.processor(text=[vision.token * len(pictures)], images=[pictures], return_tensors="pt")
+        for name, value in processed.items():
+            if name.endswith("token_type_ids"):
+                inputs[name] = (ids == IMAGE).long()
+            elif name not in ("input_ids", "attention_mask"):
+                inputs[name] = value
+    on_device = {name: value.to(model.device) for name, value in inputs.items()}
+    return model(**on_device, use_cache=False).logits[0, len(turn.prompt_ids) - 1 :].float()
+
+
+def gradient_of_rows(model, samples, vision):
+    """`tiny.padded_gradient`, one row at a time."""
+    model.zero_grad()
+    tokens = sum(len(sample.turns[0].token_ids) for sample in samples)
+    for sample in samples:
+        (turn,) = sample.turns
+        targets = torch.tensor(turn.token_ids, device=model.device)
+        logprobs = row_logits(model, turn, vision).log_softmax(dim=-1).gather(1, targets[:, None])[:, 0]
+        weights = (logprobs.detach() - torch.tensor(turn.logprobs, device=model.device)).exp().clamp(max=3)
+        (-(weights * sample.advantage * logprobs).sum() / tokens).backward()
+    return tiny.flat_gradient(model)
+
+
+def gradient_of_trees(model, samples, vision, max_tokens=4096):
+    """Every forward pass comes before the one backward pass, so a recomputation must find its own trees."""
+    model.zero_grad()
+    losses = []
+    for packed in pack(samples, Sampling(1), 1 / sum(len(one.turns[0].token_ids) for one in samples), max_tokens):
+        packed.vision = vision.arguments(packed.images) if packed.images else {}
+        microbatch = packed.to(model.device)
+        losses.append(PolicyGradient().loss(token_logprobs(model, microbatch), microbatch))
+    sum(losses).backward()
+    return tiny.flat_gradient(model)
 
 
 def _token_names(family):

@@ -7,6 +7,7 @@ lr_scheduler: constant
 warmup_steps: 0
 gradient_checkpointing: false
 compile_layers: false
+router_aux_loss_coef: 0.0
 tokenizer: null
 peft_config: null
 model_init_kwargs: null

@@ -26,6 +26,7 @@ class Codec:
 
     def __init__(self, tokenizer: Any, model: Any) -> None:
         self.vision = Vision(tokenizer, model.config) if hasattr(tokenizer, "image_processor") else None
+        self._has_vision_tower = getattr(model.config, "vision_config", None) is not None
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         self.template_owner = tokenizer
         self.has_template = bool(tokenizer.chat_template)
@@ -39,7 +40,7 @@ class Codec:
     def images_in(self, row: Mapping[str, Any]) -> list[Any]:
         """A row's images. For a text-only model, only values that are clearly pictures count, and others are data."""
         images = images_of(row)
-        if self.vision:
+        if self.vision or self._has_vision_tower:
             return images
         return [one for one in images if _is_picture(one)]
 

@@ -140,7 +140,8 @@ class Vision:
         """A call about an empty image, which no engine sampled."""
         from PIL import Image
 
-        prompt_ids, images = self.expand([self.placeholder_id], [as_file(Image.new("RGB", (224, 56)))])
+        # Text follows the image, so that it runs into no other and padding cannot repeat its token.
+        prompt_ids, images = self.expand([self.placeholder_id, 0], [as_file(Image.new("RGB", (224, 56)))])
         return Completion(prompt_ids, [0], [0.0], "length", 0, engine=NO_ENGINE, images=images)
 
     def _measure(self, size: tuple[int, int]) -> list[int]:

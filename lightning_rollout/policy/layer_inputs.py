@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_rollout.policy.layers import decoder_layers
 from lightning_rollout.policy.logprobs import padded_inputs
+from lightning_rollout.policy.sight import ImageBlocks
 from lightning_rollout.records import MicroBatch
 from lightning_rollout.weights.export import unwrap
 
@@ -31,6 +32,7 @@ class LayerInputs:
     masks: list[Tensor]
     others: list[Tensor]  # all but `hidden`
     attended_before: int  # calls of attention in the earlier layers
+    has_trees: bool
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def recording(model: nn.Module, windows: Sequence[int | None] = ()) -> Iterator[
         masks = [one for one in _tensors(given[1:]) if one.ndim == 4]
         hidden = arguments[0] if arguments else keywords["hidden_states"]
         others = [one for one in _tensors(given + tables) if one is not hidden]
-        calls.append(LayerInputs(hidden.clone(), positions, masks, others, len(windows)))
+        calls.append(LayerInputs(hidden.clone(), positions, masks, others, len(windows), "token_forest" in keywords))
 
     # A graph that was traced with the hooks would be used again.
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
@@ -56,7 +58,11 @@ def recording(model: nn.Module, windows: Sequence[int | None] = ()) -> Iterator[
 
 
 def comparisons(
-    microbatch: MicroBatch, as_rows: list[LayerInputs], as_trees: list[LayerInputs], windows: list[int | None]
+    microbatch: MicroBatch,
+    as_rows: list[LayerInputs],
+    as_trees: list[LayerInputs],
+    windows: list[int | None],
+    blocks: ImageBlocks | None,
 ) -> Iterator[Comparison]:
     """Between what the model gives its layers for padded rows under eager attention, and what trees give them."""
     places = torch.arange(len(microbatch.input_ids), device=microbatch.input_ids.device)
@@ -69,17 +75,27 @@ def comparisons(
         return Comparison(what, actual * is_real, _per_token(in_rows, *rows.shape) * is_real, tolerance)
 
     yield by_token("embeddings", as_trees[0].hidden, as_rows[0].hidden)
-    depths = places[: rows.shape[1]]
-    distances = depths[:, None] - depths
     ends = [tree.attended_before for tree in as_trees[1:]] + [len(windows)]
     for padded, tree, end in zip(as_rows, as_trees, ends, strict=True):
         for in_rows, in_trees in zip(padded.positions, tree.positions, strict=True):
             yield by_token("positions", in_trees, in_rows, _ROTARY_ROUNDING)
         for window in windows[tree.attended_before : end]:
-            causal = (distances >= 0) & (distances < (window or len(depths)))
-            mask = padded.masks[0][:, 0, :, : len(depths)]
+            mask = padded.masks[0][:, 0, :, : rows.shape[1]]
             visible = mask if mask.dtype == torch.bool else mask == 0
-            yield Comparison("mask", (causal & is_real).float(), (visible & is_real).float())
+            yield Comparison("mask", (_visible(rows, window, blocks) & is_real).float(), (visible & is_real).float())
+
+
+def _visible(rows: Tensor, window: int | None, blocks: ImageBlocks | None) -> Tensor:
+    """[rows, queries, keys] as tree attention has it. `rows` holds each token's place in the trees."""
+    depths = torch.arange(rows.shape[1], device=rows.device)
+    distances = depths[:, None] - depths
+    is_near = distances < (window or len(depths))
+    causal = (distances >= 0) & is_near
+    if blocks is None or not (window or blocks.in_full_layers):
+        return causal
+    images = blocks.last[rows]
+    same_image = (images[:, :, None] == images[:, None]) & (rows >= 0)[:, None]
+    return causal | (same_image & is_near)
 
 
 def _tensors(values: list[Any]) -> list[Tensor]:

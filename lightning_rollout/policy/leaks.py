@@ -87,7 +87,7 @@ def _poisoned_tokens(model: nn.Module, microbatch: MicroBatch, forest: ForestOfL
         hidden = arguments[0] if arguments else keywords["hidden_states"]
         hidden[:, _POISONED] = torch.nan
 
-    arguments = tree_inputs(microbatch).arguments | {"token_forest": forest}
+    arguments = tree_inputs(model, microbatch).arguments | {"token_forest": forest}
     every_token = torch.arange(len(microbatch.input_ids), device=microbatch.input_ids.device)
     first_layer = next(iter(decoder_layers(unwrap(model).get_decoder()).values()))
     with first_layer.register_forward_pre_hook(poison, with_kwargs=True):

@@ -1,5 +1,6 @@
 """Loads a model and its tokenizer, with errors that name what was asked for."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -22,6 +22,7 @@ from lightning_rollout.errors import InputError
 from lightning_rollout.policy.hub_kernels import WITHOUT_HUB_KERNELS, refuse_hub_kernels, remove_hub_kernels
 from lightning_rollout.policy.layers import enable_checkpointing
 from lightning_rollout.policy.split_loading import keeping_one_share, widen
+from lightning_rollout.policy.towers import has_vision_tower
 from lightning_rollout.weights.export import unwrap
 
 
@@ -43,11 +44,9 @@ class ModelSource:
         self._config()
 
     def reads_images(self) -> bool:
-        """A model that Transformers also has as a causal model of text alone is loaded as that."""
+        """Such a model is loaded whole, also where Transformers has a class for its text alone."""
         config = self._config()
-        whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-        as_causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), whole) if isinstance(self.model, str) else whole
-        return getattr(config, "vision_config", None) is not None and whole is not None and as_causal is whole
+        return has_vision_tower(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     def load(self, split: bool = False, frozen_dtype: torch.dtype = torch.float32) -> Any:
         """With `split`, each rank keeps a share. `frozen_dtype` is for the base of an adapter."""
@@ -146,15 +145,26 @@ def check_vocabulary(name: str, tokenizer: Any) -> None:
 
 
 def load_tokenizer(name: str, options: dict[str, Any] | None = None, vision: bool = False) -> Any:
-    """With `vision`, the processor that holds it."""
+    """With `vision`, the processor that holds it, if there is one: text needs none."""
     if not name:
         raise InputError("The model was not loaded by name, so its tokenizer is unknown. Give one as `tokenizer`.")
-    loader = AutoProcessor if vision else AutoTokenizer
+    options = _hub_options(options or {})
     try:
-        loaded = loader.from_pretrained(name, **_hub_options(options or {}))
+        loaded = _load_processor(name, options) if vision else AutoTokenizer.from_pretrained(name, **options)
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"No tokenizer could be loaded from {name!r}. Give one as `tokenizer`. {error}") from error
     tokenizer = getattr(loaded, "tokenizer", loaded)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what Transformers builds when the files are missing
         raise InputError(f"{name!r} has no tokenizer files. Give a tokenizer as `tokenizer`.")
     return loaded
+
+
+def _load_processor(name: str, options: dict[str, Any]) -> Any:
+    try:
+        processor = AutoProcessor.from_pretrained(name, **options)
+    except (OSError, ValueError, ImportError) as error:  # it lacks the files, or torchvision
+        warnings.warn(f"{name!r} can read only text, since its processor could not be loaded: {error}", stacklevel=1)
+        return AutoTokenizer.from_pretrained(name, **options)
+    if not processor.chat_template and hasattr(processor, "tokenizer"):
+        processor.chat_template = processor.tokenizer.chat_template
+    return processor

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from lightning_rollout.errors import InputError
 from lightning_rollout.patches.peft import lora_scalings
 from lightning_rollout.patches.transformers import attention_implementation
+from lightning_rollout.policy import router_loss
 from lightning_rollout.policy.attention import TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS, TokenForest
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
+from lightning_rollout.policy.image_layout import image_blocks, layout_of, rotary_positions, vision_arguments
 from lightning_rollout.policy.mixers import TreeMixing, is_connected
 from lightning_rollout.records import MicroBatch
 from lightning_rollout.weights.export import unwrap
@@ -56,13 +58,28 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
         return logprobs
 
     if sources is None:
-        return in_place_of_head(model, model_inputs(model, microbatch), score)
+        return _policy_pass(model, microbatch, model_inputs(model, microbatch), score)
     # One tensor leaves the head, so that a gradient of either part makes a sharded model gather its weights.
     both = replace(microbatch, source_index=torch.cat([microbatch.source_index, sources]))
-    logprobs = in_place_of_head(model, model_inputs(model, both), score)
+    logprobs = _policy_pass(model, microbatch, model_inputs(model, both), score)
     if logprobs.requires_grad:
         microbatch.supervised_logprobs = logprobs[sampled:]
     return logprobs[:sampled]
+
+
+def _policy_pass(
+    model: nn.Module, microbatch: MicroBatch, inputs: Inputs, score: Callable[[nn.Module, Tensor], Tensor]
+) -> Tensor:
+    """The first with gradients also leaves the routers' loss on the micro-batch, if the model is to have one."""
+    base = unwrap(model)
+    setting = router_loss.setting_of(base)
+    if setting is None or not torch.is_grad_enabled() or microbatch.router_loss is not None:
+        return in_place_of_head(model, inputs, score)
+    with router_loss.recording(base) as calls:
+        logprobs = in_place_of_head(model, inputs, score)
+    rows = None if uses_trees(model) else len(inputs.arguments["input_ids"])
+    microbatch.router_loss = router_loss.imbalance(setting, calls, microbatch, inputs.sources, rows)
+    return logprobs
 
 
 def _score_with_supervised(
@@ -123,17 +140,26 @@ def uses_trees(model: nn.Module) -> bool:
 
 
 def model_inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
-    return tree_inputs(microbatch) if uses_trees(model) else padded_inputs(microbatch)
+    return tree_inputs(model, microbatch) if uses_trees(model) else padded_inputs(microbatch)
 
 
-def tree_inputs(microbatch: MicroBatch) -> Inputs:
+def tree_inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
+    positions = microbatch.position_ids[None]
+    blocks = None
+    if microbatch.vision:
+        base = unwrap(model)
+        layout = layout_of(base)
+        if layout is None:
+            raise InputError("The micro-batch has images, so `enable_trees` must be given the model's `vision`.")
+        positions = rotary_positions(base, layout, microbatch)
+        blocks = image_blocks(layout, microbatch)
     mixing = TreeMixing(microbatch.depths_on_host(), microbatch.input_ids.device)
     arguments: dict[str, Any] = {
         "input_ids": microbatch.input_ids[None],
-        "position_ids": microbatch.position_ids[None],
+        "position_ids": positions,
         # Transformers passes a 4D mask through untouched, and would otherwise build one of tokens x tokens.
         "attention_mask": microbatch.input_ids.new_zeros((1, 1, 1, 1), dtype=torch.bool),
-        "token_forest": TokenForest(microbatch.position_ids, microbatch.subtree_ends, mixing),
+        "token_forest": TokenForest(microbatch.position_ids, microbatch.subtree_ends, mixing, blocks),
     }
     if microbatch.routed_experts is not None:
         arguments["routed_experts"] = microbatch.routed_experts
@@ -159,13 +185,6 @@ def padded_inputs(microbatch: MicroBatch) -> Inputs:
         arguments["routed_experts"] = microbatch.routed_experts[rows.flatten()]
     # And the first leaf at or after a token lies below it.
     return Inputs(arguments, torch.searchsorted(leaves, sources) * longest + positions[sources])
-
-
-def vision_arguments(vision: dict[str, Any], input_ids: Tensor) -> dict[str, Tensor]:
-    return {
-        name: (input_ids == value).long() if isinstance(value, int) else value.to(input_ids.device, non_blocking=True)
-        for name, value in vision.items()
-    }
 
 
 def in_place_of_head(model: nn.Module, inputs: Inputs, compute: Callable[[nn.Module, Tensor], Tensor]) -> Tensor:

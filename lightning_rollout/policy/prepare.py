@@ -13,7 +13,7 @@ from lightning_rollout.errors import InputError
 from lightning_rollout.patches.peft import cast_inputs_only_while, is_adapted
 from lightning_rollout.patches.torch import compile_error, is_persistent
 from lightning_rollout.patches.transformers import attention_implementation
-from lightning_rollout.policy import layer_inputs, leaks, mixers, routing
+from lightning_rollout.policy import image_layout, layer_inputs, leaks, mixers, router_loss, routing
 from lightning_rollout.policy.attention import TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS, use_attention
 from lightning_rollout.policy.fusion import fuse_head
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
@@ -37,6 +37,7 @@ _PLAIN_LORA = """
     init_lora_weights loftq_config eva_config corda_config lora_ga_config
 """.split()
 _EXACT = 1e-5
+_WITHOUT_TREES = {TREE_ATTENTION: "sdpa", TREE_ATTENTION_WITH_SINKS: "eager"}
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 # Each is a name for several kinds of layer, so only the probe can tell whether trees serve.
 _HYBRID_LAYERS = {"linear_attention", "conv", "hybrid", "mlp", "moe"}
@@ -174,6 +175,18 @@ def enable_routing_replay(model: nn.Module, device: torch.device) -> None:
 
 
 @torch.no_grad()
+def enable_router_loss(model: nn.Module, device: torch.device) -> None:
+    """`token_logprobs` then leaves it on each micro-batch."""
+    base = unwrap(model)
+    routing.keep_uncompiled(base)  # a compiled layer would not call the hooks that record its router
+    with router_loss.recording(base) as calls:
+        token_logprobs(model, probe(model, device))
+    scores = torch.cat([routed.scores.flatten(0, -2).float() for chunks in calls.values() for routed in chunks])
+    are_probabilities = scores.min() >= 0 and (scores.sum(dim=1) - 1).abs().max() < 0.05
+    router_loss.set_on(base, router_loss.RouterLoss(scores_are_logits=not are_probabilities))
+
+
+@torch.no_grad()
 def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None = None) -> str | None:
     """Switches a model to tree attention, under which a prefix that several samples share is computed once.
 
@@ -196,10 +209,11 @@ def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None =
         logprobs = token_logprobs(model, microbatch)
     """
     base = unwrap(model)
-    if uses_trees(base):
+    if uses_trees(base) and (vision is None or image_layout.layout_of(base)):
         return None
     config = base.config.get_text_config()
     original = attention_implementation(base)
+    original = _WITHOUT_TREES.get(original, original)
     others = _layer_types(config) - _ATTENTION_LAYERS - _HYBRID_LAYERS
     if others:
         return f"it has {sorted(others)} layers"
@@ -210,12 +224,16 @@ def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None =
     try:
         use_attention(base, TREE_ATTENTION)
         mixers.connect(base)
+        image_layout.set_layout(base, image_layout.ImageLayout(vision.token_id) if vision else None)
         reason = _why_trees_differ(model, microbatch, as_rows, expected)
+    except NotImplementedError as error:
+        reason = str(error) or "it uses an operation that is not implemented for trees"
     except Exception as error:  # whatever the model cannot take, padded rows remain right
-        reason = f"{type(error).__name__}: {error}"
+        reason = f"on trees it fails with {type(error).__name__}: {error}"
     if reason:
         use_attention(base, original)
         mixers.disconnect(base)
+        image_layout.set_layout(base, None)
     return reason
 
 
@@ -228,11 +246,16 @@ def _why_trees_differ(
 ) -> str | None:
     """In half precision, rounding would hide wrong positions or masks in the output. So those are compared directly."""
     config = unwrap(model).config.get_text_config()
-    inputs = tree_inputs(microbatch)
+    inputs = tree_inputs(model, microbatch)
     forest = leaks.ForestOfLoneTokens()
     inputs.arguments["token_forest"] = forest
     with layer_inputs.recording(model, forest.windows_used) as as_trees:
-        in_place_of_head(model, inputs, lambda _, hidden: hidden)
+        try:
+            in_place_of_head(model, inputs, lambda _, hidden: hidden)
+        except Exception:
+            if as_trees and not as_trees[-1].has_trees:  # so that layer took our stand-in for a mask as a real one
+                return "it does not pass keyword arguments, and so the trees, on to its layers"
+            raise
     is_hybrid = bool(_layer_types(config) & _HYBRID_LAYERS or mixers.mixing_layers(unwrap(model)))
     all_attend = len(forest.windows_used) == len(as_rows)
     if not (uses_trees(model) and len(as_rows) == config.num_hidden_layers and (is_hybrid or all_attend)):
@@ -244,15 +267,36 @@ def _why_trees_differ(
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
     if getattr(config, "sliding_window", None) and "sliding_attention" in layer_types and not any(forest.windows_used):
         return "its sliding window is applied only through a mask"
-    for one in layer_inputs.comparisons(microbatch, as_rows, as_trees, forest.windows_used):
-        if not _agree(one.actual, one.expected, one.tolerance, torch.inf):
-            return f"trees would change its {one.what}"
+    changed = _what_trees_change(unwrap(model), microbatch, as_rows, as_trees, forest.windows_used)
+    if changed:
+        return f"trees would change its {changed}"
     if forest.has_sinks:
         use_attention(unwrap(model), TREE_ATTENTION_WITH_SINKS)
-    states = in_place_of_head(model, tree_inputs(microbatch), lambda _, hidden: hidden)
+    states = in_place_of_head(model, tree_inputs(model, microbatch), lambda _, hidden: hidden)
     if not _agree(states, expected, _rounding(expected, expected.dtype)):
         return "its output changed when prefixes were shared"
     return None
+
+
+def _what_trees_change(
+    base: nn.Module,
+    microbatch: MicroBatch,
+    as_rows: list[layer_inputs.LayerInputs],
+    as_trees: list[layer_inputs.LayerInputs],
+    windows: list[int | None],
+) -> str | None:
+    """Leaves the model with the kind of sight within images that gives its own masks, if there is one."""
+    found = image_layout.layout_of(base)
+    layouts = [found._replace(both_ways=layers) for layers in image_layout.BothWays] if found else [None]
+    for layout in layouts:
+        image_layout.set_layout(base, layout)
+        blocks = image_layout.image_blocks(layout, microbatch) if layout else None
+        compared = layer_inputs.comparisons(microbatch, as_rows, as_trees, windows, blocks)
+        differing = (one.what for one in compared if not _agree(one.actual, one.expected, one.tolerance, torch.inf))
+        changed = next(differing, None)
+        if changed != "mask":
+            break
+    return changed
 
 
 def probe(model: nn.Module, device: torch.device, vision: Vision | None = None) -> MicroBatch:

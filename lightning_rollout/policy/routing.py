@@ -15,13 +15,14 @@ from torch.overrides import TorchFunctionMode
 from lightning_rollout.patches.transformers import forward_through, replace_forward
 from lightning_rollout.policy import mixers
 from lightning_rollout.policy.layers import decoder_layers
+from lightning_rollout.weights.export import unwrap
 
 
 def expert_layers(model: nn.Module) -> dict[int, tuple[nn.Module, Any]]:
-    """By depth, each decoder layer that has experts, and the module that holds them."""
+    """By depth, each layer of the text model that has experts, and the module that holds them."""
     return {
         depth: (layer, module)
-        for depth, layer in enumerate(decoder_layers(model).values())
+        for depth, layer in enumerate(decoder_layers(unwrap(model).get_decoder()).values())
         for name, module in layer.named_modules()
         if name.rpartition(".")[2] == "experts" and hasattr(module, "num_experts")
     }
@@ -51,6 +52,12 @@ def enable_replay(model: nn.Module) -> None:
     """The model then follows a `routed_experts` argument. It travels with the call, so recomputed layers get it."""
     for depth, (layer, experts) in expert_layers(model).items():
         vars(layer)["routing_place"] = (depth, experts.num_experts)
+        replace_forward(layer, forward)
+
+
+def keep_uncompiled(model: nn.Module) -> None:
+    """The layers with experts. `fuse` leaves out those that have a `forward` of ours."""
+    for layer, _ in expert_layers(model).values():
         replace_forward(layer, forward)
 
 

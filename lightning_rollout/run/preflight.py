@@ -52,6 +52,15 @@ def fit_lengths(data: RolloutDataModule, stage: str, policy: Policy, options: Ro
     return longest + completion
 
 
+def may_train_on_images(data: RolloutDataModule, options: RolloutOptions) -> bool:
+    """Once the rows have been tokenised. What agents, workflows and environments will show cannot be known."""
+    if data.endpoint or options.runner.writes_prompts:
+        return True
+    prompts = [prompt for of_set in data.prompts["train"] for prompt in of_set]
+    given = [turn for row in data.supervised.rows for turn in row.turns] if data.supervised else []
+    return any(prompt.images for prompt in prompts) or any(turn.images for turn in given)
+
+
 def sequences_at_once(
     trainer: Trainer, data: RolloutDataModule, options: RolloutOptions, engines: int, scheduler: StalenessScheduler
 ) -> int:

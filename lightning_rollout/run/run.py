@@ -11,6 +11,7 @@ from lightning_rollout.data.supervised import Supervised
 from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.monitoring.checks import UpdateChecks
 from lightning_rollout.monitoring.reporter import Reporter
+from lightning_rollout.policy import router_loss
 from lightning_rollout.records import ExperienceBatch
 from lightning_rollout.rollout.coordinator import Coordinator
 from lightning_rollout.rollout.feedback import EndpointSource
@@ -20,7 +21,13 @@ from lightning_rollout.rollout.prompts import OrderedPrompts, PromptSupply, Samp
 from lightning_rollout.rollout.schedule import Schedule, Shape
 from lightning_rollout.rollout.sources import DatasetSource, GroupSource, NoSource, StalenessSource
 from lightning_rollout.rollout.staleness import StalenessScheduler
-from lightning_rollout.run.preflight import check_training, checked_data, fit_lengths, sequences_at_once
+from lightning_rollout.run.preflight import (
+    check_training,
+    checked_data,
+    fit_lengths,
+    may_train_on_images,
+    sequences_at_once,
+)
 from lightning_rollout.run.settings import run_settings
 from lightning_rollout.run.state import RunState
 from lightning_rollout.strategies.checkpoints import load_without_a_shared_disk, save_atomically
@@ -66,6 +73,8 @@ class Run:
         max_model_len = fit_lengths(data, stage, self.policy, options)
         if data.supervised and stage == "fit":
             self._prepare_supervised(data.supervised, module)
+        if stage == "fit":
+            self.policy.choose_what_trains(may_train_on_images(data, options))
         stop_ids = options.runner.renderer.stop_ids
         options.sampling = replace(options.sampling, stop_ids=stop_ids)
         options.val_sampling = replace(options.val_sampling, stop_ids=stop_ids)
@@ -101,6 +110,8 @@ class Run:
 
     def check_update(self, optimizer: Any) -> None:
         """Raises, or drops the gradient, if the optimizer must not step on it."""
+        if self.policy.balances_experts:
+            router_loss.require_added(self._reporter.microbatches)
         metrics = self._checks.run(self.trainer, self._reporter.microbatches, optimizer)
         self._reporter.add(metrics)
 

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from lightning_rollout.errors import InputError
 from lightning_rollout.patches.lightning import batch_index, zero_gradients_before_the_step
+from lightning_rollout.policy import router_loss
 from lightning_rollout.records import ExperienceBatch, MicroBatch
 from lightning_rollout.strategies.kinds import uses_deepspeed
+from lightning_rollout.training.module_protocol import ModuleSettings
 
 
 def accumulate_gradients(
@@ -19,7 +21,7 @@ def accumulate_gradients(
     """The sum of `loss_fn` over the micro-batches, with one's activations in memory at a time.
 
     Return it from `training_step` as it is: all but the last micro-batch have already been back-propagated.
-    The loss of the DataModule's `supervised` rows is added to what `loss_fn` returns.
+    The loss of the DataModule's `supervised` rows, and that of a mixture's routers, are added to `loss_fn`'s.
 
     Args:
         module: The LightningModule, under automatic optimization.
@@ -41,18 +43,32 @@ def accumulate_gradients(
         zero_gradients_before_the_step(module, place)  # after it, the earlier micro-batches would be lost
     if deepspeed:
         deepspeed.set_gradient_accumulation_boundary(False)
+    router_coef = ModuleSettings.of(module).router_aux_loss_coef
+
+    def whole_loss(microbatch: MicroBatch) -> Tensor:
+        return _with_router_loss(_with_supervised_loss(loss_fn(microbatch), microbatch), microbatch, router_coef)
+
     *earlier, last = batch
     total = torch.zeros((), device=module.device)
     for microbatch in earlier:
-        loss = _with_supervised_loss(loss_fn(microbatch), microbatch)
+        loss = whole_loss(microbatch)
         with torch.autocast(module.device.type, enabled=False):
             trainer.strategy.backward(loss if deepspeed else loss / accumulation, None)
         total += loss.detach()
-    loss = _with_supervised_loss(loss_fn(last), last)
+    loss = whole_loss(last)
     if deepspeed:
         deepspeed.set_gradient_accumulation_boundary((place + 1) % accumulation == 0)
         loss.register_hook(lambda gradient: gradient * accumulation)  # Lightning divides by it, and DeepSpeed again
     return loss + total
+
+
+def _with_router_loss(loss: Tensor, microbatch: MicroBatch, coefficient: float) -> Tensor:
+    by_token = microbatch.router_loss
+    if by_token is None:
+        return loss
+    microbatch.router_loss = None
+    microbatch.metrics[router_loss.METRIC] = by_token.detach()
+    return loss + coefficient * (by_token * microbatch.loss_weights).sum()
 
 
 def _with_supervised_loss(loss: Tensor, microbatch: MicroBatch) -> Tensor:

@@ -150,7 +150,9 @@ class ExperienceMaker:
         vision = self._policy.codec.vision
         with_image = None
         if vision and trainer.world_size > 1:  # ranks must all run the same layers, those that read images too
-            with_image = Sample([vision.blank()], advantage=0.0, weight=0.0)
+            has_images = any(turn.images for sample in samples for turn in sample.turns)
+            if self._policy.trains_on_images or any(world(trainer).gather(has_images)):
+                with_image = Sample([vision.blank()], advantage=0.0, weight=0.0)
         padded = not all(uses_trees(model) for model in self._policy.models)
         microbatches = pack(
             samples,
@@ -213,7 +215,7 @@ class ExperienceMaker:
 def _stored(microbatch: MicroBatch) -> dict[str, Any]:
     """Plain data. The `supervised_` fields appear only if there are such rows."""
     fields = vars(microbatch) | {"sampling": asdict(microbatch.sampling)}
-    del fields["padded_shape"]
+    del fields["padded_shape"], fields["host_ids"], fields["router_loss"]
     if microbatch.supervised_target_ids is None:
         return {name: value for name, value in fields.items() if not name.startswith("supervised_")}
     return fields

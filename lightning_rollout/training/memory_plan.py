@@ -85,7 +85,7 @@ def tokens_that_fit(trainer: Trainer, policy: Policy, room: float, token_bytes: 
     def needed(tokens: int) -> float:
         return sum(pass_plan(trainer, policy, tokens, token_bytes).values())
 
-    most = _MOST_WITH_IMAGES if policy.codec.vision else _MOST_TOKENS
+    most = _MOST_WITH_IMAGES if policy.trains_on_images else _MOST_TOKENS
     budgets = range(_TOKEN_STEP, most + 1, _TOKEN_STEP)
     fitting = bisect(budgets, _SHARE_OF_ROOM * room - _MARGIN, key=needed)
     return budgets[max(0, fitting - 1)]

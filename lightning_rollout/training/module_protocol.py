@@ -14,6 +14,7 @@ class RolloutModule(Protocol):
     tokenizer: Any  # by default, loaded from the model's name
     algorithm: str | Algorithm
     compile_layers: bool
+    router_aux_loss_coef: float
 
     @property
     def skip_zero_advantage(self) -> bool:
@@ -31,15 +32,17 @@ class ModuleSettings:
     tokenizer: Any
     algorithm: str | Algorithm
     compile_layers: bool
+    router_aux_loss_coef: float
     skip_zero_advantage: bool
     loss_is_known: bool
 
     @classmethod
-    def of(cls, module: RolloutModule) -> "ModuleSettings":
+    def of(cls, module: Any) -> "ModuleSettings":
         return cls(
             tokenizer=getattr(module, "tokenizer", None),
             algorithm=getattr(module, "algorithm", "grpo"),
             compile_layers=bool(getattr(module, "compile_layers", False)),
+            router_aux_loss_coef=getattr(module, "router_aux_loss_coef", 0.0),
             skip_zero_advantage=bool(getattr(module, "skip_zero_advantage", False)),
             loss_is_known=bool(getattr(module, "loss_is_known", False)),
         )

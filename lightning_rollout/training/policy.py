@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from lightning_rollout.algorithms import make_algorithm, settings_of
 from lightning_rollout.chat.codec import Codec
 from lightning_rollout.errors import InputError
-from lightning_rollout.policy import prepare
+from lightning_rollout.policy import prepare, router_loss, towers
 from lightning_rollout.policy.experts import autocast_experts
 from lightning_rollout.policy.fusion import fuse
 from lightning_rollout.policy.gradient_flow import check_gradient_flow
@@ -56,6 +56,10 @@ class Policy:
         self.loss_is_known = settings.loss_is_known
         # Otherwise, a token may get an advantage where its episode has none.
         self.skips_zero_advantage = settings.skip_zero_advantage and self.algorithm.advantages_are_final
+        self.balances_experts = bool(settings.router_aux_loss_coef)
+        if self.balances_experts:  # for which every sample has a gradient
+            self.skips_zero_advantage = False
+        self.trains_on_images = False
         self.runs_head_twice = False  # in a pass: for sampled tokens, and for supervised ones
         self.is_hybrid = bool(mixing_layers(base))  # it has convolutional or recurrent layers
         self._compiles_layers = settings.compile_layers
@@ -77,6 +81,12 @@ class Policy:
         """Those that train."""
         return [self.model] if self.critic is None else [self.model, self.critic]
 
+    def choose_what_trains(self, may_see_images: bool) -> None:
+        """Before the model is sharded and has an optimizer."""
+        self.trains_on_images = may_see_images and self.codec.vision is not None
+        for model in self.models:
+            towers.freeze_unused(unwrap(model), self.trains_on_images)
+
     def ready(self, offload: bool) -> None:
         """Once the model is on its device and in its precision."""
         trainer, device = self._trainer, self._trainer.strategy.root_device
@@ -96,6 +106,9 @@ class Policy:
             self.reference.ready(trainer, offload, self.codec.vision)
         if self._replay_routing:
             prepare.enable_routing_replay(self.model, device)
+        router_loss.set_on(unwrap(self.model), None)
+        if self.balances_experts:
+            prepare.enable_router_loss(self.model, device)
         if trainer.state.fn == "fit":
             self._check_gradient_flow()
         if self._compiles_layers:
@@ -134,6 +147,9 @@ class Policy:
             )
         if self._compiles_layers and uses_deepspeed(trainer) and shards_weights(trainer):
             raise InputError("`compile_layers` cannot be used with ZeRO-3, which gathers weights inside each layer.")
+        if self.balances_experts and not router_loss.routers(unwrap(self.model)):
+            name = type(unwrap(self.model)).__name__
+            raise InputError(f"`router_aux_loss_coef` is for a mixture of experts, and {name} has no routers.")
         if self.algorithm.critic and self.critic is None:
             raise InputError(f"The algorithm needs a critic, and {type(self._module).__name__} has no `self.critic`.")
 
@@ -152,10 +168,15 @@ class Policy:
         fuse(model)
         if not uses_trees(model):
             warnings.warn("`compile_layers` compiles only the head of a model on padded rows.", stacklevel=1)
-        elif self.is_hybrid:
+            return
+        if self.is_hybrid:
             warnings.warn("`compile_layers` leaves out convolutional and recurrent layers.", stacklevel=1)
-        elif self._replay_routing and model is self.model:
-            warnings.warn("With `replay_routing`, `compile_layers` leaves out the layers with experts.", stacklevel=1)
+        for setting, is_on in {
+            "replay_routing": self._replay_routing,
+            "router_aux_loss_coef": self.balances_experts,
+        }.items():
+            if is_on and model is self.model:
+                warnings.warn(f"With `{setting}`, `compile_layers` leaves out the layers with experts.", stacklevel=1)
 
     def _check_gradient_flow(self) -> None:
         modes = {module: module.training for module in self._module.modules()}  # a validation may be under way

@@ -63,6 +63,7 @@ class EpisodeRunner:
         elif workflow is not None and not is_async(self.workflow):
             raise InputError(f"`workflow` must be an async function of a row and `generate`, not {workflow!r}.")
         self.gives_rewards = self._tool_use.gives_rewards if self._tool_use else workflow is not None
+        self.writes_prompts = workflow is not None or environment_factory is not None
         self._failures = Failures(
             what="episodes",
             outcome="are not trained on",

@@ -1,6 +1,7 @@
 """A tiny vision-language model, and pictures for it."""
 
 import io
+import random
 
 import torch
 from PIL import Image
@@ -25,6 +26,13 @@ def make_model():
 
 def picture(colour, size=(40, 30), **options):
     Image.new("RGB", size, colour).save(file := io.BytesIO(), "PNG", **options)
+    return file.getvalue()
+
+
+def noise(seed, size):
+    """Every patch differs, so a token in another's place would show."""
+    pixels = random.Random(seed).randbytes(3 * size[0] * size[1])
+    Image.frombytes("RGB", size, pixels).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 

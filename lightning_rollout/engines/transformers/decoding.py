@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_rollout.engines.spec import Result, Watch
 from lightning_rollout.engines.transformers.kv_cache import make_room
 from lightning_rollout.policy import routing
-from lightning_rollout.policy.logprobs import vision_arguments
+from lightning_rollout.policy.image_layout import vision_arguments
 from lightning_rollout.policy.truncation import truncate_logits
 from lightning_rollout.records import Request, Sampling
 
