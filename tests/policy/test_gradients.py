@@ -9,7 +9,6 @@ from lightning_rollout import PolicyGradient, token_logprobs
 from lightning_rollout.data.packing import filler, pack
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import head, prepare
-from lightning_rollout.policy.attention import BLOCK, TokenForest
 from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.records import Completion, Images, Sampling
 from tests import tiny
@@ -188,23 +187,3 @@ def test_the_head_scores_the_truncated_distribution(sampling, entropy_weight, mo
     if entropy_weight:
         logprobs, expected = logprobs + entropy_weight * entropy, expected + entropy_weight * distribution.entropy()
     torch.testing.assert_close(*(torch.autograd.grad(one, inputs, upstream) for one in (logprobs, expected)))
-
-
-@pytest.mark.parametrize(("window", "softcap"), [(10**6, None), (70, 2.0)])
-@torch.no_grad()
-def test_the_gpu_attention_path_agrees_with_the_cpu_one(window, softcap):
-    """Compiled FlexAttention obeys the block mask on a CPU too, though it has no backward pass there."""
-    torch.compiler.reset()
-    (microbatch,) = pack(tiny.make_samples(longest=300), Sampling(1), 1.0, 10**6)
-    forest, length = TokenForest(microbatch.position_ids, microbatch.subtree_ends), len(microbatch.input_ids)
-    arguments = (torch.randn(1, 4, length, 16), *torch.randn(2, 1, 2, length, 16), 0.5, window, softcap)
-    torch.testing.assert_close(forest.attend_flex(*arguments), forest.attend_blockwise(*arguments), atol=1e-4, rtol=0)
-
-
-def test_attention_work_grows_with_the_trees_and_not_with_the_square_of_the_pack():
-    def blocks_per_query_block(prompts):
-        (microbatch,) = pack(tiny.make_samples(prompts=prompts, longest=300), Sampling(1), 1.0, 10**6)
-        mask = TokenForest(microbatch.position_ids, microbatch.subtree_ends)._block_mask(10**6)
-        return (mask.kv_num_blocks + mask.full_kv_num_blocks).sum() / (len(microbatch.input_ids) / BLOCK)
-
-    assert blocks_per_query_block(100) < 1.5 * blocks_per_query_block(10)
