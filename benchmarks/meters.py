@@ -23,7 +23,7 @@ class StepMeter:
         self._model, self._tokenizer, self._held_out, self._paused = model, tokenizer, held_out, 0.0
         self.steps: list[dict[str, float]] = []
         self._current: Counter[str] = Counter()
-        self._weights = sum(one.numel() for name, one in model.named_parameters() if "lora_" not in name)
+        self._weights = _weights_for_a_token(model)
         self._passes = (
             3 if all(one.requires_grad for one in model.parameters()) else 2
         )  # frozen weights get no gradient
@@ -49,6 +49,7 @@ class StepMeter:
             | self._current
             | more
             | {"ended": (now := time.perf_counter()) - self._paused, "operations": operations}
+            | {"cpu_so_far": time.process_time()}
         )
         reward = self.steps[-1]["reward"] = self._score() if self._held_out and len(self.steps) % 2 == 0 else 0.0
         self._current, self._paused = Counter(), self._paused + time.perf_counter() - now
@@ -67,6 +68,16 @@ class StepMeter:
     def _count(self, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         self._current["forward"] += inputs[0].numel()
         self._current["backward"] += inputs[0].numel() * torch.is_grad_enabled()
+
+
+def _weights_for_a_token(model: Any) -> float:
+    """Of a mixture's experts, those that it is routed to."""
+    total = 0.0
+    for name, weight in model.named_parameters():
+        if "lora_" not in name:
+            share = model.config.num_experts_per_tok / len(weight) if ".experts." in name else 1
+            total += share * weight.numel()
+    return total
 
 
 def peak_memory(process: subprocess.Popen[Any]) -> int:

@@ -1,6 +1,8 @@
 """Times whole steps of lightning-rollout."""
 
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import lightning as L
 
@@ -41,10 +43,10 @@ def run(workload: shared.Workload, folder: str) -> list[dict[str, float]]:
         seed=workload.seed,
     )
     meter = StepMeter(model.model, model.tokenizer, workload.held_out)
-    L.Trainer(
-        callbacks=[rollout, StepLog(meter)],
-        max_steps=workload.steps,
-        default_root_dir=folder,
-        **shared.TRAINER,
-    ).fit(model, datamodule=data)
+    trainer = L.Trainer(
+        callbacks=[rollout, StepLog(meter)], max_steps=workload.steps, default_root_dir=folder, **shared.TRAINER
+    )
+    without_trees = mock.patch("lightning_rollout.policy.prepare.enable_trees", return_value="it is the baseline")
+    with without_trees if workload.padded else nullcontext():
+        trainer.fit(model, datamodule=data)
     return meter.steps

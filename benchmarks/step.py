@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.meters import matrix_rate, peak_memory
-from benchmarks.random_models import SHAPES, save_random
+from benchmarks.random_models import NAMES, save_random
 from benchmarks.tool_user import save_tool_user
 from benchmarks.workload import MODEL, Workload, build_prompts
 from lightning_rollout.data.sources import load_table
@@ -76,14 +77,18 @@ def run_apart(workload: Workload, microbatch: int | None) -> tuple[list[dict[str
 def measure(workload: Workload, microbatch: int | None) -> dict[str, float]:
     """Medians over the steps after the first. A step lasts from the end of the one before to its own."""
     steps, peak = run_apart(workload, microbatch)
-    timed = [step | {"seconds": step["ended"] - before["ended"]} for before, step in pairwise(steps)]
+    timed = [
+        step | {"seconds": step["ended"] - before["ended"], "cpu": step["cpu_so_far"] - before["cpu_so_far"]}
+        for before, step in pairwise(steps)
+    ]
     timed = [step | {"train": step["seconds"] - step["generate"] - step["sync"]} for step in timed]
     medians = {name: statistics.median(step[name] for step in timed) for name in timed[0]} | {"peak": peak / 2**30}
     each = ", ".join(f"{step['seconds']:.2f}" for step in timed)
-    side = f"TRL, micro-batch {microbatch}" if microbatch else "lightning-rollout"
+    side = f"TRL, micro-batch {microbatch}" if microbatch else "padded rows" if workload.padded else "lightning-rollout"
     print(f"  {side:22}{medians['seconds']:7.2f} s ({each})")
     print(
-        "    sync {sync:.2f} s, generate {generate:.2f} s, the rest {train:.2f} s; peak memory {peak:.1f} GiB\n"
+        "    sync {sync:.2f} s, generate {generate:.2f} s, the rest {train:.2f} s; "
+        "{cpu:.2f} s of CPU in the trainer's process; peak memory {peak:.1f} GiB\n"
         "    {forward:.0f} tokens forward, {backward:.0f} backward; {length:.0f} tokens and {calls:.1f} tool calls an "
         "episode; logprob gap {gap:.3f}".format(**medians)
         + (f", and {medians['gap_after_change']:.3f} after a large change" if "gap_after_change" in medians else ""),
@@ -92,8 +97,11 @@ def measure(workload: Workload, microbatch: int | None) -> dict[str, float]:
     return medians
 
 
-def compare(workload: Workload, trl_microbatches: list[int]) -> None:
+def compare(workload: Workload, trl_microbatches: list[int], with_padded: bool) -> None:
     ours = measure(workload, None)
+    if with_padded:
+        padded = measure(replace(workload, padded=True), None)
+        print(f"  Training on trees is {padded['train'] / ours['train']:.2f} times as fast as on padded rows.")
     best = min((measure(workload, size) for size in trl_microbatches), key=lambda side: side["seconds"])
     floor = ours["operations"] / (rate := matrix_rate())
     print(
@@ -108,11 +116,12 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k", help="GSM8K's training split: a hub name or a file")
-    parser.add_argument("--model", default=MODEL, help=f"a hub name, a folder, or random weights: {', '.join(SHAPES)}")
+    parser.add_argument("--model", default=MODEL, help=f"a hub name, a folder, or random weights: {', '.join(NAMES)}")
     parser.add_argument("--tokenizer", default=MODEL, help="for random weights")
     parser.add_argument("--engine", choices=["vllm", "transformers"], help="in place of each workload's own")
     parser.add_argument("--engine-args", type=json.loads, default={}, help="JSON, for vLLM on both sides")
     parser.add_argument("--compile-layers", action="store_true", help="on our side only")
+    parser.add_argument("--padded", action="store_true", help="also runs our side on padded rows")
     parser.add_argument("--prompts", type=int, default=32 if on_gpu else 4, help="a step, with 8 samples each")
     parser.add_argument("--tokens", type=int, default=512 if on_gpu else 128, help="the longest completion")
     parser.add_argument("--workloads", nargs="+", choices=list(CASES), default=list(CASES))
@@ -123,6 +132,7 @@ def main() -> None:
     if options.job:
         return run_side(options.job)
     problems = list(load_table(options.data, "benchmark", "question", "answer", "main", "train").rows.values())
+    texts = [problem[part] for problem in problems for part in ("question", "answer")]
     hardware = torch.cuda.get_device_name() if on_gpu else f"{len(os.sched_getaffinity(0))} CPU cores"
     print(f"{options.model} on {hardware}; TRL {version('trl')}, torch {version('torch')}")
     with tempfile.TemporaryDirectory() as folder:
@@ -130,7 +140,7 @@ def main() -> None:
             print(name, flush=True)
             case, steps, place = CASES[name], options.steps + 1, Path(folder, name)
             model, prompts = case.model or options.model, case.prompts or options.prompts
-            model = save_random(model, options.tokenizer, str(place)) if model in SHAPES else model
+            model = save_random(model, options.tokenizer, texts, str(place)) if model in NAMES else model
             if case.tools:
                 model = save_tool_user(model, [problem["question"] for problem in problems], place)
             rows, engine = build_prompts(problems, case.shots, steps * prompts), options.engine or case.engine
@@ -139,7 +149,7 @@ def main() -> None:
                 (options.engine_args, options.compile_layers),
             )
             workload = Workload(model, rows, *sizes, engine, *settings, case.lora, case.tools)
-            compare(workload, options.trl_microbatch or ([16, 32] if on_gpu else [case.trl_microbatch]))
+            compare(workload, options.trl_microbatch or ([16, 32] if on_gpu else [case.trl_microbatch]), options.padded)
 
 
 if __name__ == "__main__":

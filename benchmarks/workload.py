@@ -38,6 +38,7 @@ class Workload:
     tools: bool
     held_out: list[dict[str, Any]] | None = None  # with these, it learns `last_word`, and stops when it has
     seed: int = 0
+    padded: bool = False  # our side does without trees
 
     @property
     def reward(self) -> Any:

@@ -26,8 +26,9 @@ def loss_of_row(model, turn):
     outputs = model(ids, output_router_logits=True, use_cache=False)
     if getattr(outputs, "aux_loss", None) is not None:
         return outputs.aux_loss
-    probabilities = model.get_decoder()(ids, output_router_logits=True, use_cache=False).router_logits
-    return load_balancing_loss_func(tuple(one.log() for one in probabilities), 4, 2)
+    scores = outputs.router_logits  # of a family that has no such loss there
+    logits = [one.log() for one in scores] if model.config.model_type == "gemma4" else scores
+    return load_balancing_loss_func(tuple(logits), 4, 2)
 
 
 def mean_over_tokens(model, turns):
@@ -62,6 +63,8 @@ def ours(model, microbatches):
         ("mixtral", True, True),
         ("gpt_oss", True, True),
         ("qwen3_next", True, True),
+        ("deepseek_v3", True, False),
+        ("nemotron_h", True, True),
         ("gemma4", True, False),  # whose routers give probabilities
     ],
 )
@@ -90,21 +93,6 @@ def test_calls_that_go_on_from_each_other_are_one_sequence():
     token_logprobs(policy, microbatch)
     expected = [loss_of_row(policy, turn).expand(len(turn.token_ids)) for turn in (second, second, other)]
     torch.testing.assert_close(microbatch.router_loss, torch.cat(expected))
-
-
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "nemotron_h"])
-def test_its_gradient_evens_out_routers_for_which_transformers_has_no_such_loss(family):
-    policy = readied(families.make_model(family))
-    optimizer = torch.optim.SGD(policy.parameters(), lr=0.05)
-    losses = []
-    for _ in range(4):
-        (microbatch,) = pack(tiny.make_samples(prompts=1, longest=20), Sampling(1), 1.0, 4096)
-        loss = ours(policy, [microbatch]) / len(microbatch.target_ids)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    assert losses[-1] < losses[0] - 0.01
 
 
 class OwnLoss(PolicyModule):
