@@ -252,6 +252,14 @@ class SupervisedRow:
         return sum(len(turn.token_ids) for turn in self.turns)
 
 
+class Chunking(NamedTuple):
+    """How the layers take a micro-batch that they cannot hold at once."""
+
+    tokens: int  # in a chunk, for each rank
+    offload: bool = False  # what they keep waits in host memory
+    ranks: int = 1  # neighbours, which all hold the micro-batch and share each chunk
+
+
 @dataclass
 class MicroBatch:
     """A forest of token trees in depth-first order: n tokens go in, and m sampled tokens are predicted."""
@@ -287,6 +295,7 @@ class MicroBatch:
     metrics: dict[str, Tensor] = field(default_factory=dict)  # [m] each, to be logged as means over tokens
     padded_shape: tuple[int, int] | None = None  # `measure_paths`, from before a move to a GPU would make it a sync
     host_depths: np.ndarray | None = None  # [n] `position_ids`, kept for the same reason
+    chunking: Chunking | None = None  # None: all tokens at once
     # The s tokens of supervised rows, if there are any. They are in the trees, and in none of the [m] tensors.
     supervised_source_index: Tensor | None = None  # [s]
     supervised_target_ids: Tensor | None = None  # [s]

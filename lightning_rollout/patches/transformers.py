@@ -1,7 +1,8 @@
 """What we need of Transformers beyond its public interface."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -103,6 +104,31 @@ def restore_forward(layer: Any, forward: Callable[..., Any]) -> None:
     """Undoes `replace_forward`, unless the layer has had another `forward` since."""
     if getattr(vars(layer).get("forward"), "__func__", None) is forward:
         del layer.forward
+
+
+@contextmanager
+def forward_replaced(layer: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    """For a while. `forward` does not get the layer."""
+    earlier = vars(layer).get("forward")
+    layer.forward = forward
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del layer.forward
+        else:
+            layer.forward = earlier
+
+
+@contextmanager
+def not_checkpointed(layer: Any) -> Iterator[None]:
+    """For a while, Transformers does not checkpoint the layer."""
+    earlier = layer.gradient_checkpointing
+    layer.gradient_checkpointing = False
+    try:
+        yield
+    finally:
+        layer.gradient_checkpointing = earlier
 
 
 def forward_through(around: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:

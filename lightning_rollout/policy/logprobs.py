@@ -1,7 +1,9 @@
 """The forward pass: a micro-batch in, the logprobs of its sampled tokens out."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +13,18 @@ from lightning_rollout.errors import InputError
 from lightning_rollout.patches.peft import lora_scalings
 from lightning_rollout.patches.transformers import attention_implementation
 from lightning_rollout.policy.attention import TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS, TokenForest
+from lightning_rollout.policy.context_parallel import gather_shares, group_of, share_of
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
 from lightning_rollout.policy.mixers import TreeMixing, is_connected
-from lightning_rollout.records import MicroBatch
+from lightning_rollout.policy.walk import Walk
+from lightning_rollout.records import MicroBatch, Sampling
 from lightning_rollout.weights.export import unwrap
 
 
 class Inputs(NamedTuple):
     arguments: dict[str, Any]  # for the model
     sources: Tensor  # for each sampled token, the place of the one before it among the model's flattened rows
+    walk: Walk | None = None
 
 
 def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
@@ -38,7 +43,7 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
             logprobs = token_logprobs(self.model, microbatch)
             return -(logprobs * microbatch.advantages * microbatch.loss_weights).sum()
     """
-    transform = LogitTransform.of(unwrap(model).config)
+    scored = partial(_scored, LogitTransform.of(unwrap(model).config), group_of(microbatch.chunking))
     sampled = len(microbatch.target_ids)
     sources = microbatch.supervised_source_index
     if not torch.is_grad_enabled() or microbatch.supervised_logprobs is not None:
@@ -46,9 +51,9 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
 
     def score(head: nn.Module, hidden: Tensor) -> Tensor:
         if sources is None:
-            logprobs, entropy = head_logprobs(hidden, head, microbatch.target_ids, transform, microbatch.sampling)
+            logprobs, entropy = scored(hidden, head, microbatch.target_ids, microbatch.sampling)
         else:
-            logprobs, entropy = _score_with_supervised(hidden, head, microbatch, transform)
+            logprobs, entropy = _score_with_supervised(hidden, head, microbatch, scored)
         if logprobs.requires_grad:
             microbatch.entropy = entropy
             if microbatch.logprobs is None:
@@ -65,8 +70,17 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
     return logprobs[:sampled]
 
 
+def _scored(
+    transform: LogitTransform, group: Any, hidden: Tensor, head: nn.Module, targets: Tensor, sampling: Sampling
+) -> tuple[Tensor, Tensor]:
+    """Ranks that share the micro-batch each score a part of its tokens."""
+    own = share_of(len(targets), group)
+    logprobs, entropy = head_logprobs(hidden[own], head, targets[own], transform, sampling)
+    return gather_shares(logprobs, 0, len(targets), group), gather_shares(entropy, 0, len(targets), group)
+
+
 def _score_with_supervised(
-    hidden: Tensor, head: nn.Module, microbatch: MicroBatch, transform: LogitTransform
+    hidden: Tensor, head: nn.Module, microbatch: MicroBatch, scored: Callable[..., tuple[Tensor, Tensor]]
 ) -> tuple[Tensor, Tensor]:
     """The logprobs of the sampled tokens followed by those of the supervised ones, and the entropy of the former."""
     assert microbatch.supervised_target_ids is not None
@@ -74,10 +88,10 @@ def _score_with_supervised(
     plain = microbatch.sampling.plain()
     if microbatch.sampling == plain:  # each call of the head keeps logits and a copy of its weights
         targets = torch.cat([microbatch.target_ids, microbatch.supervised_target_ids])
-        logprobs, entropy = head_logprobs(hidden, head, targets, transform, plain)
+        logprobs, entropy = scored(hidden, head, targets, plain)
         return logprobs, entropy[:sampled]
-    logprobs, entropy = head_logprobs(hidden[:sampled], head, microbatch.target_ids, transform, microbatch.sampling)
-    supervised, _ = head_logprobs(hidden[sampled:], head, microbatch.supervised_target_ids, transform, plain)
+    logprobs, entropy = scored(hidden[:sampled], head, microbatch.target_ids, microbatch.sampling)
+    supervised, _ = scored(hidden[sampled:], head, microbatch.supervised_target_ids, plain)
     return torch.cat([logprobs, supervised]), entropy
 
 
@@ -123,7 +137,13 @@ def uses_trees(model: nn.Module) -> bool:
 
 
 def model_inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
-    return tree_inputs(microbatch) if uses_trees(model) else padded_inputs(microbatch)
+    if not uses_trees(model):
+        return padded_inputs(microbatch)
+    inputs = tree_inputs(microbatch)
+    if microbatch.chunking is None:
+        return inputs
+    forest = inputs.arguments["token_forest"]
+    return inputs._replace(walk=Walk(forest, microbatch.depths_on_host(), microbatch.chunking))
 
 
 def tree_inputs(microbatch: MicroBatch) -> Inputs:
@@ -187,7 +207,11 @@ def in_place_of_head(model: nn.Module, inputs: Inputs, compute: Callable[[nn.Mod
         results.append(compute(head, states.pop()))
         return results[0].flatten()[None, :1, None].clone()
 
-    with head.register_forward_pre_hook(take_states), head.register_forward_hook(replace_logits, prepend=True):
+    with (
+        head.register_forward_pre_hook(take_states),
+        head.register_forward_hook(replace_logits, prepend=True),
+        inputs.walk.through(model) if inputs.walk else nullcontext(),
+    ):
         logits = model(**inputs.arguments, use_cache=False).logits
     # Adds nothing, but FSDP and ZeRO gather weights for the backward pass when a gradient reaches the model's output.
     return results[0] + logits[:, :0].sum()

@@ -5,7 +5,7 @@ on trees, those get the trees as plain rows. Any other call reaches them unchang
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.nn.functional import pad, softplus
 
 from lightning_rollout.patches import transformers as patches
 from lightning_rollout.policy.layers import decoder_layers
-from lightning_rollout.policy.segments import Layout, ScanCall, convolution_layout, scan_layout
+from lightning_rollout.policy.segments import START, Layout, ScanCall, convolution_layout, scan_layout
 
 # Takes tensors of [rows, tokens, ...] and the rows' states, or None for zeros. Returns an output that is shaped like
 # the first tensor, and the final states. A token that is zero in all the tensors leaves the state as it was.
@@ -25,9 +25,13 @@ _MARK = "mixes_on_trees"
 
 
 class TreeMixing:
-    """For one micro-batch. Layouts are built once and shared by all layers."""
+    """For one micro-batch. Layouts are built once and shared by all layers.
 
-    def __init__(self, depths: np.ndarray, device: torch.device) -> None:
+    `stops` are the tokens whose states `scan_from` returns.
+    """
+
+    def __init__(self, depths: np.ndarray, device: torch.device, stops: Sequence[int] = ()) -> None:
+        self._stops = stops
         self._depths = depths
         self._device = device
         self._convolutions: dict[int, tuple[Tensor, Tensor]] = {}
@@ -44,21 +48,25 @@ class TreeMixing:
 
     def scan(self, scan: Scan, tensors: list[Tensor]) -> Tensor:
         """Takes and returns [1, tokens, ...]."""
+        return self.scan_from({}, scan, tensors)[0]
+
+    def scan_from(self, before: dict[int, Tensor], scan: Scan, tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """For trees that hang from an earlier path. `before` has the states of their roots' parents, by depth."""
         if self._scans is None:
-            layout, calls = scan_layout(self._depths)
+            layout, calls = scan_layout(self._depths, self._stops)
             self._scans = (*self._moved(layout), calls)
         sources, places, calls = self._scans
         sizes = [len(call.parents) * call.length for call in calls]
         # One gather for all calls keeps the backward pass to a single scatter.
         by_tensor = [self._gathered(tensor, sources).split(sizes) for tensor in tensors]
-        states: list[Tensor] = []
+        states = {START - (depth + 1): state for depth, state in before.items()}  # by the names in `parents`
         outputs = []
         for number, call in enumerate(calls):
             rows = [pieces[number].unflatten(0, (-1, call.length)) for pieces in by_tensor]
             output, final = scan(rows, _initial_states(call, states))
             outputs.append(output.flatten(0, 1))
-            states += final.unbind()
-        return torch.cat(outputs).index_select(0, places)[None]
+            states.update(zip(call.lasts, final, strict=True))
+        return torch.cat(outputs).index_select(0, places)[None], [states[stop] for stop in self._stops]
 
     def _gathered(self, tensor: Tensor, sources: Tensor) -> Tensor:
         if tensor.shape[:2] != (1, len(self._depths)):
@@ -71,11 +79,11 @@ class TreeMixing:
         return sources, places
 
 
-def _initial_states(call: ScanCall, states: list[Tensor]) -> Tensor | None:
-    if all(parent is None for parent in call.parents):
+def _initial_states(call: ScanCall, states: dict[int, Tensor]) -> Tensor | None:
+    if all(parent == START for parent in call.parents):
         return None
-    zeros = torch.zeros_like(states[0])
-    return torch.stack([zeros if parent is None else states[parent] for parent in call.parents])
+    zeros = torch.zeros_like(next(iter(states.values())))
+    return torch.stack([zeros if parent == START else states[parent] for parent in call.parents])
 
 
 def _convolution(mixing: Any, original: Any, hidden: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:

@@ -3,6 +3,7 @@
 The layouts are made on the host from the tokens' depths, so a pass never waits for the GPU.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ _WORTH_A_SEGMENT = 2 * SCAN_CHUNK
 # A call may have so much padding before shorter rows get a call of their own.
 _PADDING_SHARE = 0.25
 _PADDING_TOKENS = 4 * SCAN_CHUNK
+START = -1  # the parent of a token of depth 0
 
 
 class Layout(NamedTuple):
@@ -24,13 +26,15 @@ class Layout(NamedTuple):
 
 class ScanCall(NamedTuple):
     length: int  # of its rows, with their padding
-    parents: list[int | None]  # for each row, the one that it goes on from, counted through all calls
+    parents: list[int]  # for each row, the token whose state it starts from. For a root of depth d, START - d.
+    lasts: list[int]  # for each row, its last token
 
 
 @dataclass(eq=False)
 class _Segment:
     tokens: np.ndarray
     parent: "_Segment | None"
+    after: int  # as in a ScanCall's `parents`
     height: int = 0  # segments on the longest way down from it
 
 
@@ -46,7 +50,7 @@ class _Run:
 def convolution_layout(depths: np.ndarray, reach: int) -> Layout:
     """One row, in which each token has its `reach` nearest ancestors just before it."""
     count = len(depths)
-    starts = _path_starts(depths)
+    starts = path_starts(depths)
     path = np.full(reach + depths.max() + 1, count)  # the latest token at each depth, after zeros
     pieces = []
     for start, end in zip(starts, [*starts[1:], count], strict=True):
@@ -58,18 +62,19 @@ def convolution_layout(depths: np.ndarray, reach: int) -> Layout:
     return Layout(np.concatenate(pieces), tokens + reach * np.searchsorted(starts, tokens, side="right"))
 
 
-def scan_layout(depths: np.ndarray) -> tuple[Layout, list[ScanCall]]:
-    """Right-padded rows for one call after another, each row a segment that starts from its parent's final state."""
+def scan_layout(depths: np.ndarray, stops: Collection[int] = ()) -> tuple[Layout, list[ScanCall]]:
+    """Right-padded rows for one call after another, each row a segment that starts from its parent's final state.
+
+    Each token in `stops` ends a row.
+    """
     count = len(depths)
-    batches = _batches(_segments(_roots(depths)))
-    numbers: dict[_Segment, int] = {}
+    batches = _batches(_segments(depths, set(stops)))
     calls = []
     rows = []
     for batch in batches:
         length = len(batch[0].tokens)
-        calls.append(ScanCall(length, [numbers[one.parent] if one.parent else None for one in batch]))
+        calls.append(ScanCall(length, [one.after for one in batch], [int(one.tokens[-1]) for one in batch]))
         for segment in batch:
-            numbers[segment] = len(numbers)
             row = np.full(length, count)
             row[: len(segment.tokens)] = segment.tokens
             rows.append(row)
@@ -79,13 +84,13 @@ def scan_layout(depths: np.ndarray) -> tuple[Layout, list[ScanCall]]:
     return Layout(sources, places[:count]), calls
 
 
-def _path_starts(depths: np.ndarray) -> list[int]:
+def path_starts(depths: np.ndarray) -> list[int]:
     """The tokens whose parent is not the token before them."""
     return [0, *(np.flatnonzero(np.diff(depths) != 1) + 1).tolist()]
 
 
-def _roots(depths: np.ndarray) -> list[_Run]:
-    starts = _path_starts(depths)
+def _roots(depths: np.ndarray, stops: set[int]) -> list[_Run]:
+    starts = sorted({*path_starts(depths), *(stop + 1 for stop in stops)} - {len(depths)})
     roots: list[_Run] = []
     path: list[_Run] = []
     for start, end in zip(starts, [*starts[1:], len(depths)], strict=True):
@@ -108,18 +113,20 @@ def _branch(parent: _Run, shared: int, child: _Run) -> None:
     parent.children.append(child)
 
 
-def _segments(roots: list[_Run]) -> list[_Segment]:
+def _segments(depths: np.ndarray, stops: set[int]) -> list[_Segment]:
     """A few shared tokens get no segment, and are scanned again at the start of each branch."""
     segments = []
     nothing = np.empty(0, np.int64)
-    waiting: list[tuple[_Run, np.ndarray, _Segment | None]] = [(root, nothing, None) for root in roots]
+    waiting: list[tuple[_Run, np.ndarray, _Segment | None]] = [(root, nothing, None) for root in _roots(depths, stops)]
     while waiting:
         run, before, parent = waiting.pop()
         tokens = np.concatenate([before, np.arange(run.start, run.end)])
-        if run.children and len(tokens) * (len(run.children) - 1) <= _WORTH_A_SEGMENT:
+        saves_little = len(tokens) * (len(run.children) - 1) <= _WORTH_A_SEGMENT
+        if run.children and saves_little and run.end - 1 not in stops:
             waiting += [(child, tokens, parent) for child in run.children]
         else:
-            segments.append(_Segment(tokens, parent))
+            after = parent.tokens[-1] if parent else START - depths[tokens[0]]
+            segments.append(_Segment(tokens, parent, int(after)))
             waiting += [(child, nothing, segments[-1]) for child in run.children]
     for segment in reversed(segments):
         if segment.parent:

@@ -50,7 +50,9 @@ def random_states(forest, queries):
     return [torch.randn(shape, requires_grad=True) for shape in shapes]
 
 
-@pytest.mark.parametrize(("window", "softcap", "has_sinks"), [(None, None, False), (70, 2.0, False), (None, None, True)])
+@pytest.mark.parametrize(
+    ("window", "softcap", "has_sinks"), [(None, None, False), (70, 2.0, False), (None, None, True)]
+)
 @pytest.mark.parametrize("case", ["trees", "some queries", "image", "image in windows"])
 def test_outputs_and_gradients_are_those_of_a_dense_mask(case, window, softcap, has_sinks):
     queries = slice(333, 900) if case == "some queries" else slice(None)
