@@ -22,7 +22,6 @@ from lightning_rollout.training.arguments import require_stored, stored_argument
 from lightning_rollout.training.backward import accumulate_gradients
 from lightning_rollout.training.lazy_model import LazyModelModule
 from lightning_rollout.training.optimizers import OptimizerFactory, adamw, require_setting, users_optimizer
-from lightning_rollout.weights.export import unwrap
 
 _LEARNING_RATE = 1e-6
 _SCHEDULES = {
@@ -46,7 +45,7 @@ def _critic_source(policy: ModelSource, critic: Any) -> ModelSource | None:
 def _tokenizer(given: Any, policy: ModelSource) -> Any:
     if not (given is None or isinstance(given, str | os.PathLike | dict)):
         return given
-    own = policy.model if isinstance(policy.model, str) else unwrap(policy.model).name_or_path
+    own = policy.tokenizer_name()
     name = given["name"] if isinstance(given, dict) else given
     loaded = load_tokenizer(os.fspath(name or own), policy.options, policy.reads_images())
     if isinstance(given, dict) and tokenizer_digest(loaded) != given["digest"]:  # as a checkpoint has it
@@ -58,7 +57,7 @@ class PolicyModule(LazyModelModule):
     """Trains a Hugging Face causal language model on the batches of a RolloutDataModule.
 
     Args:
-        model: A hub name, a folder or a loaded model. The weights that train are kept in fp32.
+        model: A hub name, a folder or a loaded model, also of an adapter. The weights that train are kept in fp32.
         learning_rate: For AdamW.
         algorithm: A preset's name, the result of `make_algorithm`, or an object with `advantages` and `loss`.
         peft_config: A `peft.LoraConfig`, to train an adapter in place of the whole model.
@@ -121,7 +120,7 @@ class PolicyModule(LazyModelModule):
         settings = settings_of(algorithm)
         source = model if isinstance(model, nn.Module) else os.fspath(model)
         policy = ModelSource(source, model_init_kwargs or {}, peft_config, gradient_checkpointing)
-        stored = stored_arguments(arguments)  # before PEFT fills its config in
+        stored = stored_arguments(arguments)
         # Taken before the policy gets its adapter or trains.
         needs_copy = settings.beta and settings.reference is None
         initial = policy.copy() if needs_copy and (peft_config is None or isinstance(source, str)) else None
@@ -186,6 +185,7 @@ class PolicyModule(LazyModelModule):
 
     @override
     def configure_model(self) -> None:
+        super().configure_model()
         shard_model(self)
 
     @override

@@ -12,7 +12,7 @@ from pathlib import Path
 
 _DEMO = "experiment=last_word"
 _NOT_THE_DEMO = re.compile(
-    r"[+~]*(experiment\b|(model\.name|data\.train|data\.train\._target_)=|data=(?!default$)|model=(?!default$|lora$))"
+    r"[+~]*(experiment\b|(model\.name|data\.train|data\.train\._target_)=|data=(?!default$)|model=(?!default$|q?lora$))"
     r"|--config-name|-cn"
 )
 

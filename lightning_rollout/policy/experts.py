@@ -28,7 +28,8 @@ def _grouped_under_autocast(experts: Any, hidden: Tensor, *routing: Tensor, **na
     dtype = compute_dtype(hidden)
     narrowed = copy.copy(experts)
     # As plain attributes, which are found before the parameters of the same names.
-    vars(narrowed).update({name: weight.to(dtype) for name, weight in experts.named_parameters(recurse=False)})
+    for name, _ in experts.named_parameters(recurse=False):
+        vars(narrowed)[name] = getattr(experts, name).to(dtype)  # with any adapter
     output: Tensor = ExpertsInterface()["grouped_mm"](narrowed, hidden.to(dtype), *routing, **named)
     return output.to(hidden.dtype)
 

@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_rollout.patches.peft import is_lora_up_weight, is_lora_weight
+from lightning_rollout.patches.peft import (
+    has_trained_copy,
+    is_adapter_weight,
+    is_lora_up_weight,
+    original_and_running,
+    without_adapter,
+)
 from lightning_rollout.weights.export import Export
 
 _VALUES_PER_WEIGHT = 256
@@ -21,13 +27,28 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(model: nn.Module) -> Fingerprint:
     """Before the model is sharded."""
-    adapter = {name: one for name, one in model.named_parameters() if is_lora_weight(name) and not one.is_meta}
-    adds = any(one.any() for name, one in adapter.items() if is_lora_up_weight(name))
-    base = Export(model, torch.device("cpu")).tensors
+    adapter = {name: one for name, one in model.named_parameters() if is_adapter_weight(name) and not one.is_meta}
+    adds = any(one.any() for name, one in adapter.items() if is_lora_up_weight(name)) or _has_changed_copies(model)
+    with without_adapter(model):
+        base = Export(model, torch.device("cpu")).tensors
     return Fingerprint(
         weights=_digest(base[name] for name in sorted(base)),
         adapter=_digest(adapter.values()) if adds else None,
     )
+
+
+def _has_changed_copies(model: nn.Module) -> bool:
+    """Whether any of `modules_to_save` differs from its original."""
+    for layer in filter(has_trained_copy, model.modules()):
+        original, running = original_and_running(layer)
+        for before, now in zip(original.parameters(), running.parameters(), strict=True):
+            if not now.is_meta and not torch.equal(before.to(now.dtype), now):
+                return True
+    return False
+
+
+def weight_digest(weight: Tensor) -> str:
+    return _digest([weight])
 
 
 def sample_of(weight: Any) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rollout.errors import InputError
-from lightning_rollout.patches.peft import lora_scalings
+from lightning_rollout.patches.peft import lora_scalings, without_adapter
 from lightning_rollout.patches.transformers import attention_implementation
 from lightning_rollout.policy.attention import TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS, TokenForest
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
@@ -102,19 +102,13 @@ def reference_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
 
         log_ratio = token_logprobs(self.model, microbatch) - reference_logprobs(self.model, microbatch)
     """
-    scalings = lora_scalings(model)
-    if not scalings:
+    if not lora_scalings(model):
         raise InputError("Only a model with a `peft_config` has its reference inside it.")
-    # Scaled to nothing, not switched off: sharding expects the same layers to run and the same weights to train.
-    saved = [dict(scaling) for scaling in scalings]
     try:
-        for scaling in scalings:
-            scaling.update(dict.fromkeys(scaling, 0.0))
-        return token_logprobs(model, microbatch)
+        with without_adapter(model):
+            return token_logprobs(model, microbatch)
     finally:
         torch.clear_autocast_cache()  # its casts of the weights have no gradient, and the next pass would use them
-        for scaling, original in zip(scalings, saved, strict=True):
-            scaling.update(original)
 
 
 def uses_trees(model: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """Readies a Hugging Face model for training, and tests on the model itself whether it can take token trees."""
 
 import warnings
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_rollout.chat.images import Vision
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.errors import InputError
-from lightning_rollout.patches.peft import cast_inputs_only_while, is_adapted
+from lightning_rollout.patches.peft import cast_inputs_only_while
 from lightning_rollout.patches.torch import compile_error, is_persistent
 from lightning_rollout.patches.transformers import attention_implementation
 from lightning_rollout.policy import layer_inputs, leaks, mixers, routing
@@ -29,13 +29,6 @@ from lightning_rollout.records import Completion, MicroBatch, Sampling
 from lightning_rollout.weights.export import unwrap
 
 _RANDOM_IN_TRAINING = ("dropout", "layerdrop", "jitter_noise")
-# The settings of a LoraConfig under which an adapter is still a sum with the base. PEFT adds others with each release.
-_PLAIN_LORA = """
-    task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode runtime_config
-    r lora_alpha lora_dropout rank_pattern alpha_pattern use_rslora bias fan_in_fan_out ensure_weight_tying
-    target_modules exclude_modules layers_to_transform layers_pattern
-    init_lora_weights loftq_config eva_config corda_config lora_ga_config
-""".split()
 _EXACT = 1e-5
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 # Each is a name for several kinds of layer, so only the probe can tell whether trees serve.
@@ -84,28 +77,6 @@ def restore_buffers(originals: list[tuple[nn.Module, str, Tensor]]) -> None:
         buffer = module.get_buffer(name)
         if buffer.dtype != original.dtype:
             buffer.data = original.to(buffer.device)
-
-
-def check_exportable(model: nn.Module) -> None:
-    """Weights reach the engine as plain tensors, and adapters as base + delta, which holds for plain LoRA alone."""
-    base = unwrap(model)
-    if getattr(base.config, "quantization_config", None):
-        raise InputError("A quantised model cannot be trained. Use its unquantised checkpoint.")
-    for config in getattr(model, "peft_config", {}).values():
-        if config.peft_type != "LORA":
-            raise InputError(f"Only plain LoRA can be trained, not {config.peft_type}.")
-        variants = _lora_variants(config)
-        if variants:
-            raise InputError(f"Only plain LoRA can be trained, not {variants}.")
-    if is_adapted(base.get_input_embeddings()) or is_adapted(base.get_output_embeddings()):
-        raise InputError("LoRA on the embedding or the output head is not supported.")
-
-
-def _lora_variants(config: Any) -> list[str]:
-    """The settings that are turned on and make it more than plain LoRA."""
-    defaults = type(config)()
-    settings = {one.name: getattr(config, one.name) for one in fields(config) if one.name not in _PLAIN_LORA}
-    return [name for name, value in settings.items() if value and value != getattr(defaults, name)]
 
 
 def ready_head(model: nn.Module, device: torch.device) -> None:

@@ -21,7 +21,7 @@ from lightning_rollout.strategies.checkpoints import batches_trained, move_withi
 from lightning_rollout.strategies.kinds import world
 from lightning_rollout.training.policy import Policy
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 _ADDED_SINCE_FORMAT_1: dict[str, Any] = {
     "kl_coef": None,
     "unfinished": [],

@@ -14,6 +14,7 @@ from torch.distributed.fsdp.wrap import wrap
 
 from lightning_rollout.patches.deepspeed import is_partitioned
 from lightning_rollout.patches.lightning import attached_trainer
+from lightning_rollout.patches.peft import reads_childrens_weights
 from lightning_rollout.policy.layers import decoder_layers
 from lightning_rollout.policy.split_loading import assemble
 from lightning_rollout.strategies.kinds import shards_weights
@@ -114,12 +115,17 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
             if not is_partitioned(parameter):
                 parameter.data = parameter.data.to(half or torch.float32)
         deepspeed.zero.Init(module=unit, config_dict_or_path=strategy.config, remote_device=strategy.remote_device)
-        # ZeRO-3 gathers a module's weights when it is called, and hybrids read their convolution's without a call.
+        # ZeRO-3 gathers a module's weights only for its own call.
         for owner in unit.modules():
-            for child in owner.children():
-                if isinstance(child, nn.Conv1d):
-                    for parameter in child.parameters():
-                        deepspeed.zero.register_external_parameter(owner, parameter)
+            for parameter in _read_without_a_call(owner):
+                deepspeed.zero.register_external_parameter(owner, parameter)
         return unit
 
     return shard
+
+
+def _read_without_a_call(owner: nn.Module) -> list[nn.Parameter]:
+    """Its children's weights that a module reads itself: a hybrid's convolution, and those in some of PEFT's layers."""
+    if reads_childrens_weights(owner):
+        return list(owner.parameters())
+    return [weight for child in owner.children() if isinstance(child, nn.Conv1d) for weight in child.parameters()]

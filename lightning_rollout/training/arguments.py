@@ -11,6 +11,7 @@ from lightning_rollout.algorithms import PolicyGradient
 from lightning_rollout.data.keys import digest
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy.fingerprint import vocabulary_digest
+from lightning_rollout.policy.quantisation import settings_of
 from lightning_rollout.utils.plain_data import describe, is_plain
 from lightning_rollout.utils.redaction import is_secret
 from lightning_rollout.weights.export import peel, unwrap
@@ -23,10 +24,13 @@ def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     algorithm = arguments["algorithm"]
     tokenizer = arguments["tokenizer"]
     stored = dict(arguments)
+    options = dict(arguments["model_init_kwargs"] or {})
     if isinstance(model, nn.Module):
         stored["model"] = unwrap(model).name_or_path or model
         if adapter := getattr(peel(model), "active_peft_config", None):
             stored["peft_config"] = adapter
+        if quantisation := getattr(unwrap(model).config, "quantization_config", None):
+            options["quantization_config"] = quantisation
     if type(algorithm) is PolicyGradient:
         stored["algorithm"] = {name: _as_text(value) for name, value in vars(algorithm).items()}
     if getattr(stored["peft_config"], "peft_type", None) == "LORA":
@@ -34,7 +38,9 @@ def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     if hasattr(tokenizer, "save_pretrained"):
         name = getattr(tokenizer, "tokenizer", tokenizer).name_or_path
         stored["tokenizer"] = {"name": _from_anywhere(name), "digest": tokenizer_digest(tokenizer)}
-    if options := arguments["model_init_kwargs"]:
+    if options.get("quantization_config"):
+        options["quantization_config"] = settings_of(options["quantization_config"])
+    if options:
         # Whoever loads a checkpoint decides whether the hub's code may run.
         kept = [name for name in options if not is_secret(name) and name != "trust_remote_code"]
         stored["model_init_kwargs"] = {name: _as_text(options[name]) for name in kept}

@@ -1,4 +1,7 @@
-"""A LightningModule that reads its weights on first use, by when a Trainer may have said to keep only a share."""
+"""A LightningModule that reads its weights on first use, by when a Trainer may have said to keep only a share.
+
+Its state leaves out the frozen base of an adapter.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,15 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import distributed
 from typing_extensions import override
 
 from lightning_rollout.patches.lightning import attached_trainer
 from lightning_rollout.patches.torch import NoticesConversion, own_modules
+from lightning_rollout.policy.adapters import adds_nothing_at_first, keeps_its_base
 from lightning_rollout.policy.fingerprint import Fingerprint, fingerprint
-from lightning_rollout.policy.loading import ModelSource, adds_nothing_at_first
+from lightning_rollout.policy.loading import ModelSource
 from lightning_rollout.strategies.kinds import shards_weights
+from lightning_rollout.training.frozen_base import CHECKPOINT_KEY, FrozenBase
 
 
 class Origin(NamedTuple):
@@ -36,6 +41,8 @@ class LazyModelModule(NoticesConversion, LightningModule):
         source.check()
         if critic is not None:
             critic.check()
+        self._frozen_base = FrozenBase()
+        self.register_load_state_dict_post_hook(self._frozen_base.excuse)
         self._unread: tuple[ModelSource, ModelSource | None] | None = (source, critic)
         if not isinstance(source.model, str):
             self._read()
@@ -56,15 +63,17 @@ class LazyModelModule(NoticesConversion, LightningModule):
         trainer = attached_trainer(self)
         split = trainer is not None and shards_weights(trainer) and distributed.is_initialized()
         frozen_dtype = _frozen_dtype(trainer)
+        device = None if trainer is None else trainer.strategy.root_device
         children = own_modules(self)
         if "model" not in children:
-            base = source.load_base(split, frozen_dtype)
+            base = replace(source, device=device).load_base(split, frozen_dtype)
             given = fingerprint(base)
             model = source.adapt(base)
             children["model"] = model
             self.origin = Origin(given, fingerprint(model), adds_nothing_at_first(source.peft_config))
-        children["critic"] = None if critic is None else critic.load_critic(split, frozen_dtype)
+        children["critic"] = None if critic is None else replace(critic, device=device).load_critic(split, frozen_dtype)
         self._unread = None
+        self._frozen_base.note(self)
 
     def _read_unless_launching(self) -> None:
         """Launchers walk the module before the ranks have met."""
@@ -90,12 +99,39 @@ class LazyModelModule(NoticesConversion, LightningModule):
     @override
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._read()
-        return super().state_dict(*args, **kwargs)
+        state = super().state_dict(*args, **kwargs)
+        for key in self._frozen_base.among(list(state), self):
+            del state[key]
+        return state
 
     @override
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._read()
         return super().load_state_dict(*args, **kwargs)
+
+    @override
+    def configure_model(self) -> None:
+        self._read()
+        self._frozen_base.note(self)  # which may have been changed since it was read
+        trainer = attached_trainer(self)
+        if trainer is None or not self._frozen_base.left_out(self):
+            return
+        if isinstance(trainer.strategy, DeepSpeedStrategy) and all(map(keeps_its_base, self.children())):
+            trainer.strategy.exclude_frozen_parameters = True
+        if isinstance(trainer.strategy, ModelParallelStrategy):
+            # It would ask a single file for every parameter. `on_load_checkpoint` compares the names instead.
+            self.strict_loading = False
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._frozen_base.left_out(self):
+            checkpoint[CHECKPOINT_KEY] = self._frozen_base.record(self)
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._read()
+        if CHECKPOINT_KEY in checkpoint:
+            self._frozen_base.check(checkpoint[CHECKPOINT_KEY])
 
 
 def _frozen_dtype(trainer: Trainer | None) -> torch.dtype:

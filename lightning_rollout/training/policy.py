@@ -12,6 +12,7 @@ from lightning_rollout.algorithms import make_algorithm, settings_of
 from lightning_rollout.chat.codec import Codec
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import prepare
+from lightning_rollout.policy.adapters import ready_adapter
 from lightning_rollout.policy.experts import autocast_experts
 from lightning_rollout.policy.fusion import fuse
 from lightning_rollout.policy.gradient_flow import check_gradient_flow
@@ -19,6 +20,7 @@ from lightning_rollout.policy.hub_kernels import remove_hub_kernels
 from lightning_rollout.policy.loading import ModelSource, load_tokenizer
 from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.policy.mixers import mixing_layers
+from lightning_rollout.policy.quantisation import ready_quantised
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.services import ReferenceService
 from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
@@ -119,7 +121,8 @@ class Policy:
             raise InputError(
                 f"{type(self._module).__name__} must keep its Hugging Face causal language model in `self.model`."
             )
-        prepare.check_exportable(model)
+        ready_adapter(model)
+        ready_quantised(model, shards_weights(self._trainer))
         base = unwrap(model)
         if self._replay_routing and not expert_layers(model):
             raise InputError(f"`replay_routing` is for a mixture of experts, and {type(base).__name__} is none.")

@@ -5,9 +5,10 @@ from typing import Any
 from torch import nn
 
 from lightning_rollout.errors import InputError
-from lightning_rollout.patches.peft import is_lora_weight
+from lightning_rollout.patches.peft import is_adapter_weight
+from lightning_rollout.policy.adapters import keeps_its_base
 from lightning_rollout.policy.fingerprint import Fingerprint, fingerprint
-from lightning_rollout.policy.loading import ModelSource, leaves_base_alone
+from lightning_rollout.policy.loading import ModelSource
 from lightning_rollout.strategies.sharding import is_sharded
 from lightning_rollout.training.lazy_model import LazyModelModule
 
@@ -70,5 +71,4 @@ class Start:
 
 def _trains_only_an_adapter(model: nn.Module) -> bool:
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    configs = getattr(model, "peft_config", {}).values()
-    return bool(configs) and all(map(leaves_base_alone, configs)) and all(map(is_lora_weight, trained))
+    return keeps_its_base(model) and all(map(is_adapter_weight, trained))

@@ -23,4 +23,5 @@ def architecture(model: nn.Module, dtype: torch.dtype) -> tuple[Any, Any]:
     # Believing a config that says "tied" of a head that is not, a loader would skip the head's weights.
     config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     forget_implementations(config)
+    vars(config).pop("quantization_config", None)  # the weights are exported dequantised
     return model_class, config

@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from lightning_rollout.errors import InputError
-from lightning_rollout.patches.peft import is_lora_weight
+from lightning_rollout.patches.peft import is_adapter_weight
 from lightning_rollout.patches.torch import WRAPPED_AS
 from lightning_rollout.patches.transformers import model_from_config
 from lightning_rollout.weights.architecture import architecture
@@ -44,7 +44,7 @@ def save_model(model: nn.Module, folder: Path, device: torch.device, writes: boo
         shards = (
             export.layout.shard(_without_wrappers(name), one, one.dtype)
             for name, one in model.named_parameters()
-            if is_lora_weight(name) or name.endswith("bias")
+            if is_adapter_weight(name) or name.endswith("bias")
         )
         state = _gathered(shards, export.layout.group, device, folder if writes else None)
         if writes:

@@ -268,8 +268,8 @@ def test_mistakes_about_the_model_are_named():
     tiny.make_model("qwen2").save_pretrained("bare")
     with pytest.raises(InputError, match="`tokenizer`"):
         PolicyModule("bare")
-    with pytest.raises(InputError, match="use_dora"):
-        fit("transformers", make_module(peft_config=LoraConfig(use_dora=True)))
+    with pytest.raises(InputError, match="lora_bias"):
+        fit("transformers", make_module(peft_config=LoraConfig(lora_bias=True)))
     for name, value in {"layer_replication": [(0, 2), (1, 2)], "kasa_config": KasaConfig()}.items():
         with pytest.raises(InputError, match=name):
             fit("transformers", make_module(peft_config=LoraConfig(**{name: value})))
