@@ -67,7 +67,8 @@ class Renderer:
         # One of these inside a completion would claim an image that is not there.
         image_ids = [codec.vision.placeholder_id, codec.vision.token_id] if codec.vision else []
         known = [one for one in turn_ends if one < codec.vocabulary_size]
-        self.stop_ids = tuple(sorted({*codec.eos_ids, *known, *image_ids}))
+        self.end_ids = tuple(sorted({*codec.eos_ids, *known}))  # of a text or a turn
+        self.stop_ids = tuple(sorted({*self.end_ids, *image_ids}))
         self.reader = ReplyReader(tokenizer, self.template, self.stop_ids)
 
     def render_rows(self, rows: dict[int, dict[str, Any]], key: str, source: str) -> list[Prompt]:

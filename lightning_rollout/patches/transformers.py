@@ -1,12 +1,21 @@
 """What we need of Transformers beyond its public interface."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from copy import deepcopy
 from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 # With these variables, `from_pretrained` reads a weight only when it is needed.
@@ -114,3 +123,49 @@ def forward_through(around: Callable[..., Any], layer: Any, *args: Any, **kwargs
     if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
         return layer._gradient_checkpointing_func(call, *args)
     return call(*args)
+
+
+def known_conversions(model: Any) -> list[Any]:
+    """Every renaming and conversion that `from_pretrained` would try on a checkpoint of this model."""
+    return get_model_conversion_mapping(model, add_legacy=False)
+
+
+def default_conversions(model: Any) -> list[Any]:
+    """Those that `save_pretrained` undoes for a model that was built from its config."""
+    return [conversion for conversion in known_conversions(model) if not isinstance(conversion, PrefixChange)]
+
+
+def used_conversions(model: Any) -> list[Any] | None:
+    """Those that `from_pretrained` applied to this model, if it says."""
+    return getattr(model, "_weight_conversions", None)
+
+
+def names_in_memory(model: Any, conversions: list[Any], keys: Iterable[str]) -> tuple[dict[str, str], list[Any]]:
+    """The weight that each of a checkpoint's keys is read into, if there is one, and the conversions that match."""
+    conversions = deepcopy(conversions)  # each remembers whether it has matched
+    renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
+    converters = [one for one in conversions if isinstance(one, WeightConverter)]
+    weights = model.state_dict()
+    names = {}
+    for key in keys:
+        name, _ = rename_source_key(key, renamings, converters, model.base_model_prefix, weights)
+        if name in weights or key in weights:
+            names[key] = name if name in weights else key
+    return names, [one for one in conversions if one.was_used()]
+
+
+def converted_together(conversions: list[Any], names: Iterable[str]) -> list[list[str]]:
+    """The weights that a checkpoint holds in another shape, in the groups that are converted as one."""
+    converters = [one.reverse_transform() for one in reversed(conversions) if isinstance(one, WeightConverter)]
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        first_key, pattern = rename_source_key(name, [], converters)
+        if pattern is not None:
+            groups.setdefault(first_key, []).append(name)
+    return list(groups.values())
+
+
+def undo_conversions(skeleton: Any, conversions: list[Any], weights: dict[str, Any]) -> dict[str, Any]:
+    """Some of a model's weights, as `save_pretrained` would write them."""
+    skeleton._weight_conversions = conversions
+    return revert_weight_conversion(skeleton, weights)

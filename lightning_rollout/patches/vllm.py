@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader.reload import meta
 
 from lightning_rollout.patches.replacing import replacing
 
@@ -27,3 +28,26 @@ def repack_for_cpu_kernels(model: Any) -> None:
             layer.quant_method.process_weights_after_loading(layer)
         elif hasattr(layer, "w13_weight") and isinstance(layer.quant_method, UnquantizedFusedMoEMethod):
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def load_sinks_in_place() -> None:
+    """A reload by layers puts weights on the meta device, where it loses the sinks that vLLM 0.32 copies in."""
+    meta.SKIP_LOAD_TENSORS.add("sinks")
+    meta.SKIP_TENSORS.add("sinks")
+
+
+def watching_new_weights(watch: Callable[[Any], object]) -> AbstractContextManager[None]:
+    """Within it, `watch` sees each new tensor that a reload by layers is about to load into."""
+    materialize = meta.materialize_meta_tensor
+
+    def watched(meta_tensor: Any) -> Any:
+        tensor = materialize(meta_tensor)
+        watch(tensor)
+        return tensor
+
+    return replacing(meta, "materialize_meta_tensor", watched)
+
+
+def has_padding(weight: Any) -> bool:
+    """Whether vLLM 0.36 fills it with zeros before a reload, since its loader writes only a part."""
+    return getattr(weight, "fill_on_reload", False)

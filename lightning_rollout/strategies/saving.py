@@ -6,9 +6,12 @@ from typing import Any
 
 from torch import distributed
 
+from lightning_rollout.chat.codec import Codec
+from lightning_rollout.chat.renderer import ChatFormat, Renderer
 from lightning_rollout.patches.lightning import attached_trainer
 from lightning_rollout.strategies.kinds import shards_weights
 from lightning_rollout.utils.disk import naming_full_disk
+from lightning_rollout.weights.export import unwrap
 from lightning_rollout.weights.saving import save_model
 
 
@@ -34,7 +37,10 @@ def save_pretrained(module: Any, folder: str | os.PathLike[str], merge: bool = T
         device = trainer.strategy.root_device
     else:
         device = next(module.model.parameters()).device
+    tokenizer = getattr(module, "tokenizer", None)
+    end_ids = () if tokenizer is None else Renderer(Codec(tokenizer, unwrap(module.model)), ChatFormat()).end_ids
+    read_with = module.hparams.get("model_init_kwargs") or {}
     with naming_full_disk(Path(folder)):
-        save_model(module.model, Path(folder), device, writes, merge)
-        if writes and getattr(module, "tokenizer", None) is not None:
-            module.tokenizer.save_pretrained(folder)
+        save_model(module.model, Path(folder), device, writes, merge, end_ids=end_ids, read_with=read_with)
+        if writes and tokenizer is not None:
+            tokenizer.save_pretrained(folder)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_rollout.patches.transformers import forget_implementations
+from lightning_rollout.patches.transformers import forget_implementations, model_from_config
 from lightning_rollout.weights.export import unwrap
 
 
@@ -24,3 +24,9 @@ def architecture(model: nn.Module, dtype: torch.dtype) -> tuple[Any, Any]:
     config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     forget_implementations(config)
     return model_class, config
+
+
+def make_skeleton(model_class: Any, config: Any) -> Any:
+    """The model without wrappers, and with no memory for its weights."""
+    with torch.device("meta"):
+        return model_from_config(model_class, copy.deepcopy(config), dtype=config.dtype)

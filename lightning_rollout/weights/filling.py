@@ -112,6 +112,10 @@ class Buckets:
         last = pieces[-1]
         return pieces, self._buffer[: last.offset + last.view(self._buffer).nbytes]
 
+    def whole_weights(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        """Each in a new tensor."""
+        return assemble(self, lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device=device))
+
 
 def assemble(
     buckets: Iterable[Bucket], destination: Destination, copy: Callable[[Tensor, Tensor], object] = Tensor.copy_

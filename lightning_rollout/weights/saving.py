@@ -1,35 +1,50 @@
 """Writes a model, split or not, as a folder that Transformers and vLLM load."""
 
-import os
+import copy
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from lightning_rollout.errors import InputError
 from lightning_rollout.patches.peft import is_lora_weight
 from lightning_rollout.patches.torch import WRAPPED_AS
-from lightning_rollout.patches.transformers import model_from_config
 from lightning_rollout.weights.architecture import architecture
 from lightning_rollout.weights.export import Export, peel, unwrap
-from lightning_rollout.weights.filling import Buckets, assemble
+from lightning_rollout.weights.files import write_weights
+from lightning_rollout.weights.filling import Buckets, drain
+from lightning_rollout.weights.names import CheckpointNames
 from lightning_rollout.weights.shards import Shard
+from lightning_rollout.weights.source import find_source
 
 _BUFFER_BYTES = 128 << 20
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_CPU = torch.device("cpu")
 ADAPTER_FOLDER = "adapter"
 
 
-def save_model(model: nn.Module, folder: Path, device: torch.device, writes: bool, merge: bool) -> None:
-    """All ranks call it, and the one that `writes` does. `device` is where they can gather."""
+def save_model(
+    model: nn.Module,
+    folder: Path,
+    device: torch.device,
+    writes: bool,
+    merge: bool,
+    *,
+    end_ids: Sequence[int],
+    read_with: Mapping[str, Any],
+) -> None:
+    """All ranks call it, and the one that `writes` does. `device` is where they can gather.
+
+    `end_ids` are the tokens that end a reply, and `read_with` the arguments that `from_pretrained` had.
+    """
     export = Export(model, device)
     adapted = hasattr(peel(model), "get_base_model")
     whole = merge or not adapted
@@ -46,18 +61,42 @@ def save_model(model: nn.Module, folder: Path, device: torch.device, writes: boo
             for name, one in model.named_parameters()
             if is_lora_weight(name) or name.endswith("bias")
         )
-        state = _gathered(shards, export.layout.group, device, folder if writes else None)
+        state = dict(_gathered(shards, export.layout.group, device, writes))
         if writes:
             with _replacing(folder / ADAPTER_FOLDER if merge else folder) as scratch:
                 peel(model).save_pretrained(scratch, state_dict=state, save_embedding_layers=False)
     if whole:
         dtype = max((parameter.dtype for parameter in model.parameters()), key=lambda dtype: dtype.itemsize)
-        state = _gathered(export.weights(dtype), export.layout.group, device, folder if writes else None)
+        weights = _gathered(export.weights(dtype), export.layout.group, device, writes)
         if writes:
             with _replacing(folder) as scratch:
-                _skeleton(model, dtype).save_pretrained(scratch, state_dict=state)
-                # As it was read. `save_pretrained` would refuse a `temperature` without `do_sample`, which vLLM uses.
-                unwrap(model).generation_config.to_json_file(scratch / GENERATION_CONFIG_NAME)
+                _write_model(model, weights, dtype, read_with, scratch)
+                _write_generation_config(unwrap(model).generation_config, end_ids, scratch)
+
+
+def _write_model(
+    model: nn.Module, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, read_with: Mapping[str, Any], to: Path
+) -> None:
+    model_class, config = architecture(model, dtype)
+    source = find_source(unwrap(model), model_class, config, read_with)
+    if source is None:
+        write_weights(CheckpointNames(model_class, config).convert(weights), to)
+    else:
+        write_weights(chain(source.names.convert(weights), source.unloaded_weights()), to)
+        config = source.config
+    if model_class.is_remote_code():
+        custom_object_save(model_class, to, config=config)
+    config.save_pretrained(to)
+
+
+def _write_generation_config(config: Any, end_ids: Sequence[int], to: Path) -> None:
+    """A base model's lacks the token that ends a turn of the chat template, at which it has learnt to stop."""
+    config = copy.deepcopy(config)
+    named = [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
+    if lacking := [one for one in end_ids if one not in named]:
+        config.eos_token_id = named + lacking
+    # `save_pretrained` would refuse a `temperature` without `do_sample`, which vLLM uses.
+    config.to_json_file(to / GENERATION_CONFIG_NAME)
 
 
 def _without_wrappers(name: str) -> str:
@@ -79,41 +118,10 @@ def _replacing(folder: Path) -> Iterator[Path]:
             file.unlink()
 
 
-def write_weights(buckets: Buckets, folder: Path, also_as: dict[str, str]) -> None:
-    """One file under the names that the model has in memory, for a running engine to read."""
-    tensors = _on_disk(buckets, folder)
-    copies = {second: tensors[name].clone() for name, second in also_as.items()}
-    file = folder / "model.safetensors"
-    save_file(tensors | copies, file)
-    file.chmod(0o644)  # the folder decides who can read it
-
-
-def _gathered(shards: Iterable[Shard], group: Any, device: torch.device, spill: Path | None) -> dict[str, Tensor]:
-    """Without `spill`, it only helps to gather."""
+def _gathered(shards: Iterable[Shard], group: Any, device: torch.device, writes: bool) -> Iterable[tuple[str, Tensor]]:
+    """For the rank that writes, each weight on the host as it is asked for. The others only help to gather."""
     buckets = Buckets(torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device), shards, group)
-    if spill is not None:
-        return _on_disk(buckets, spill)
-    for _ in buckets:
-        pass
-    return {}
-
-
-def _on_disk(buckets: Buckets, folder: Path) -> dict[str, Tensor]:
-    """Whole tensors in unnamed files, which the system can page out."""
-
-    def mapped(_: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        with tempfile.NamedTemporaryFile(dir=folder) as file:
-            # Claimed first, because a full disk under a mapping kills the process without a word.
-            os.posix_fallocate(file.fileno(), 0, max(1, shape.numel() * dtype.itemsize))
-            return torch.from_file(file.name, True, shape.numel(), dtype=dtype).view(shape)
-
-    return dict(assemble(buckets, mapped))
-
-
-def _skeleton(model: nn.Module, dtype: torch.dtype) -> Any:
-    """The same model without wrappers or weights, which knows the names that its checkpoints use."""
-    model_class, config = architecture(model, dtype)
-    with torch.device("meta"):
-        skeleton = model_from_config(model_class, config, dtype=dtype)
-    skeleton.generation_config = GenerationConfig()
-    return skeleton
+    if writes:
+        return buckets.whole_weights(_CPU)
+    drain(buckets)
+    return ()

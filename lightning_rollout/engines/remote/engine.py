@@ -15,6 +15,7 @@ from lightning_rollout.engines.remote.folder import FolderTransport
 from lightning_rollout.engines.remote.nccl import NcclTransport
 from lightning_rollout.engines.remote.replica import RemoteReplica
 from lightning_rollout.engines.spec import ModelSpec
+from lightning_rollout.engines.vllm.names import VLLMNames
 from lightning_rollout.errors import EngineError, InputError, PassingError
 from lightning_rollout.services import RunContext
 from lightning_rollout.utils.http_client import CONTROL_SECONDS, HttpClient
@@ -59,9 +60,10 @@ class RemoteEngine(DedicatedEngine):
             raise InputError("NCCL needs a GPU. Give remote engines a `folder` that they share with the trainer.")
         if spec.record_routing:
             raise InputError("`replay_routing` does not work with remote engines.")
+        names = VLLMNames(spec.model_class, spec.config)
         if self.folder is None:
-            return NcclTransport(context, self.start_timeout)
-        return FolderTransport(self.folder, context.loop, self.start_timeout)
+            return NcclTransport(context, names, self.start_timeout)
+        return FolderTransport(self.folder, names, context.loop, self.start_timeout)
 
     @override
     def start_replica(self, index: int) -> Replica:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from lightning_rollout.engines.protocols import WeightTransport
 from lightning_rollout.engines.remote.replica import RemoteReplica, load_outcomes
 from lightning_rollout.engines.transfer import Transfer
+from lightning_rollout.engines.vllm.names import VLLMNames
 from lightning_rollout.errors import EngineError
 from lightning_rollout.services import RunContext
 from lightning_rollout.utils.http_client import CONTROL_SECONDS
@@ -25,7 +26,8 @@ Servers = tuple[RemoteReplica, ...]
 class NcclTransport(WeightTransport[RemoteReplica]):
     """A server is in one group at a time, which is kept for as long as the same servers load together."""
 
-    def __init__(self, context: RunContext, seconds: float) -> None:
+    def __init__(self, context: RunContext, names: VLLMNames, seconds: float) -> None:
+        self._names = names
         self._device = context.device
         self._loop = context.loop
         self._seconds = seconds  # for one load
@@ -46,14 +48,14 @@ class NcclTransport(WeightTransport[RemoteReplica]):
 
     def _broadcast(self, servers: Servers, buckets: Buckets) -> list[Future[None]]:
         """Returns each server's end of the load."""
-        names, shapes, dtypes = zip(*buckets.contents, strict=True)
+        names, shapes, dtypes = zip(*self._names.contents(buckets.contents), strict=True)
         dtype_names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
         update = {"update_info": {"names": names, "shapes": shapes, "dtype_names": dtype_names}}
         calls = {"/start_weight_update": {}, "/update_weights": update, "/finish_weight_update": {}}
         sender = self._senders.get(servers) or self._form_group(servers)
         loads = [self._loop.submit(server.load(calls)) for server in servers]
         threading.Thread(target=self._watch, args=(servers, loads), name="nccl-watchdog", daemon=True).start()
-        sender.send(buckets)
+        sender.send(self._names.convert(buckets.whole_weights(self._device)))
         return loads
 
     def _watch(self, servers: Servers, loads: list[Future[None]]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import fcntl
 import os
+import pickle
 import shutil
 import socket
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from lightning_rollout.chat.images import load as load_image
 from lightning_rollout.engines.protocols import Backend, P, Part, T
 from lightning_rollout.engines.spec import ModelSpec, Result, Watch, sampling_arguments
 from lightning_rollout.engines.vllm.adapter import ADAPTER_ID
+from lightning_rollout.engines.vllm.names import VLLMNames
 from lightning_rollout.engines.vllm.worker import StagingWorkerExtension
 from lightning_rollout.errors import EngineError, InputError, did_you_mean
 from lightning_rollout.records import Request
@@ -61,6 +63,38 @@ def _adapter_arguments(adapter: Adapter, arguments: dict[str, Any]) -> dict[str,
     return {"enable_lora": True, "max_lora_rank": min(ranks), "lora_target_modules": targets}
 
 
+def _has_recurrent_state(arguments: dict[str, Any]) -> bool:
+    model_config = AsyncEngineArgs(**arguments).create_model_config()
+    return bool(model_config.is_hybrid or model_config.is_attention_free)
+
+
+def engine_arguments(spec: ModelSpec, options: dict[str, Any], folder: Path) -> AsyncEngineArgs:
+    """For a model without weights, whose config it writes to `folder`."""
+    shutil.rmtree(folder, ignore_errors=True)
+    spec.config.save_pretrained(folder)
+    if spec.processor:
+        spec.processor.save_pretrained(folder)
+    defaults = {
+        "model": str(folder),
+        "load_format": "dummy",
+        "skip_tokenizer_init": spec.processor is None,
+        "language_model_only": spec.processor is None,
+        "generation_config": "vllm",
+        "dtype": str(spec.dtype).removeprefix("torch."),
+        "max_model_len": spec.max_model_len,
+        "enable_prefix_caching": True,
+        "disable_log_stats": True,
+        "enable_return_routed_experts": spec.record_routing,
+    }
+    options = dict(options)
+    may_serve_adapter = options.pop("enable_lora", True)
+    if options.get("enable_chunked_prefill") is False and _has_recurrent_state(defaults | options):
+        defaults["enable_prefix_caching"] = False  # vLLM saves such a state only between chunks
+    if may_serve_adapter and spec.adapter:
+        defaults |= _adapter_arguments(spec.adapter, defaults | options)
+    return AsyncEngineArgs(**defaults | options)
+
+
 def _check_can_run(spec: ModelSpec, options: dict[str, Any]) -> None:
     known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
     unknown = sorted(options.keys() - known)
@@ -80,28 +114,12 @@ class VLLMBackend(Backend):
         _check_can_run(spec, options)
         folder = _claim_cache_folder()
         os.environ["VLLM_CACHE_ROOT"] = str(folder)
-        shutil.rmtree(folder / "model", ignore_errors=True)
-        spec.config.save_pretrained(folder / "model")
+        arguments = engine_arguments(spec, options, folder / "model")
         if spec.processor:
-            spec.processor.save_pretrained(folder / "model")
             self._image_id = Vision(spec.processor, spec.config).token_id
-        defaults = {
-            "model": str(folder / "model"),
-            "load_format": "dummy",
-            "skip_tokenizer_init": spec.processor is None,
-            "generation_config": "vllm",
-            "dtype": str(spec.dtype).removeprefix("torch."),
-            "max_model_len": spec.max_model_len,
-            "enable_prefix_caching": True,
-            "disable_log_stats": True,
-            "enable_return_routed_experts": spec.record_routing,
-        }
-        if options.pop("enable_lora", True) and spec.adapter:
-            defaults |= _adapter_arguments(spec.adapter, defaults | options)
-        # The context picks the batch limits: the default one would run only 128 sequences at once on any GPU.
-        arguments = AsyncEngineArgs(**defaults | options)
         self._headless = None
         self._lost_worker = False
+        # The context picks the batch limits: the default one would run only 128 sequences at once on any GPU.
         if arguments.node_rank:  # only workers, which the first node's engine drives
             self._headless = MultiprocExecutor(arguments.create_engine_config(UsageContext.LLM_CLASS, headless=True))
             return
@@ -109,19 +127,20 @@ class VLLMBackend(Backend):
         self._running: dict[int, bool] = {}  # whether each is being interrupted
         self._adapter = spec.adapter if arguments.enable_lora else None
         self._adapter_request: LoRARequest | None = None
+        self._names = pickle.dumps(VLLMNames(spec.model_class, spec.config))  # vLLM's calls carry only plain types
 
     @property
     def dead(self) -> bool:
         return not self._headless and (self._llm.errored or self._lost_worker)
 
     async def listen(self) -> list[str]:
-        return await self._on_workers(StagingWorkerExtension.rollout_listen)
+        return await self._on_workers(StagingWorkerExtension.rollout_listen, self._names)
 
     async def accept(self) -> None:
         await self._on_workers(StagingWorkerExtension.rollout_accept)
 
     async def join(self, host: str, port: int, first_rank: int, size: int, seconds: float) -> None:
-        await self._on_workers(StagingWorkerExtension.rollout_join, host, port, first_rank, size, seconds)
+        await self._on_workers(StagingWorkerExtension.rollout_join, self._names, host, port, first_rank, size, seconds)
 
     async def check(self) -> None:
         """Through the workers, since the engine's own check would miss one that hangs."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.model_executor.model_loader import reload
 
@@ -16,6 +17,14 @@ from lightning_rollout.errors import EngineError
 from lightning_rollout.weights.filling import Destination
 
 Contents = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # by name
+_METHODS = {torch.chunk: Tensor.chunk, torch.split: Tensor.split, torch.transpose: Tensor.transpose}
+
+
+class _ViewsAsMethods(TorchFunctionMode):
+    """vLLM's trace follows `tensor.chunk(...)`, and Transformers' conversions write `torch.chunk(tensor, ...)`."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _METHODS.get(function, function)(*args, **kwargs or {})
 
 
 class PlannedLoad:
@@ -41,7 +50,8 @@ class PlannedLoad:
             return None
         with suppress(RuntimeError):
             weights = [ParamMeta(name, dtype, shape) for name, (dtype, shape) in contents.items()]
-            plan = reload.plan_loads(model, weights)
+            with _ViewsAsMethods():
+                plan = reload.plan_loads(model, weights)
             if all(plan.get_dest(name) is not None for name in contents):
                 return cls(plan, contents, device)
         return None

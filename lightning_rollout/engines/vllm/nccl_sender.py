@@ -1,11 +1,10 @@
 """The trainer's end of vLLM's own NCCL weight transfer, which stock servers take."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from vllm.distributed.weight_transfer.nccl_common import trainer_init
-
-from lightning_rollout.weights.filling import Buckets, assemble
 
 
 class NcclSender:
@@ -16,15 +15,12 @@ class NcclSender:
         with torch.cuda.device(device):
             self._group = trainer_init(meeting)
 
-    def send(self, buckets: Buckets) -> None:
+    def send(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Each whole tensor is one broadcast, as servers expect with `packed` off."""
         stream = torch.cuda.current_stream(self._device)
-        for _, tensor in assemble(buckets, self._empty):
-            self._group.broadcast(tensor, src=0, stream=stream)
+        for _, tensor in weights:
+            self._group.broadcast(tensor.contiguous(), src=0, stream=stream)
         stream.synchronize()
-
-    def _empty(self, name: str, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._device)
 
     def close(self) -> None:
         self._group.destroy()

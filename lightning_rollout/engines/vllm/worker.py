@@ -1,20 +1,31 @@
 """The worker extension through which weights enter vLLM. It runs in vLLM's worker process."""
 
+import pickle
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from lightning_rollout.engines.vllm import adapter
 from lightning_rollout.engines.vllm.load_plan import Contents, PlannedLoad
+from lightning_rollout.engines.vllm.marks import checking_taken
+from lightning_rollout.engines.vllm.names import VLLMNames
 from lightning_rollout.errors import EngineError
-from lightning_rollout.patches.vllm import repack_for_cpu_kernels, replacing_load_weights
+from lightning_rollout.patches.vllm import load_sinks_in_place, repack_for_cpu_kernels, replacing_load_weights
 from lightning_rollout.weights.broadcast import Channel
 from lightning_rollout.weights.staging import WeightReceiver
 
 
 def _without_adapter_wrappers(names: set[str]) -> set[str]:
     return {name.replace(".base_layer.", ".") for name in names}
+
+
+def _check_written(model: Any, written: set[str]) -> None:
+    names = {name for name, _ in model.named_parameters()}
+    unwritten = sorted(_without_adapter_wrappers(names) - _without_adapter_wrappers(written))
+    if unwritten:
+        raise EngineError(f"The trainer's model has no weights for vLLM's {unwritten}.")
 
 
 class StagingWorkerExtension:
@@ -26,30 +37,33 @@ class StagingWorkerExtension:
     model_config: Any
     model_runner: Any
     reload_weights: Any
+    _rollout_names: VLLMNames
     _rollout_syncs = 0
     _rollout_plan: PlannedLoad | None = None
     _rollout_written: set[str] | None = None
 
-    def rollout_listen(self) -> str:
+    def rollout_listen(self, names: bytes) -> str:
+        self._rollout_names = pickle.loads(names)
         self._rollout_receiver: Any = WeightReceiver(self.device)
         return str(self._rollout_receiver.address)
 
     def rollout_accept(self) -> None:
         self._rollout_receiver.accept()
 
-    def rollout_join(self, host: str, port: int, first_rank: int, size: int, seconds: float) -> None:
+    def rollout_join(self, names: bytes, host: str, port: int, first_rank: int, size: int, seconds: float) -> None:
+        self._rollout_names = pickle.loads(names)
         self._rollout_receiver = Channel.join(host, port, first_rank + self.rank, size, seconds, self.device)
 
     def rollout_load_weights(self) -> None:
         with self._rollout_receiver.hanging_up_on_error():
             model = self.get_model()
-            written = self._rollout_reload(model)
-            # A quantised model has scales that vLLM computes itself.
-            if written is not None and not self._rollout_plan and self.model_config.quantization is None:
-                names = {name for name, _ in model.named_parameters()}
-                unwritten = sorted(_without_adapter_wrappers(names) - _without_adapter_wrappers(written))
-                if unwritten:
-                    raise EngineError(f"The trainer's model has no weights for vLLM's {unwritten}.")
+            is_quantised = self.model_config.quantization is not None
+            load_sinks_in_place()
+            with nullcontext() if self._rollout_syncs else checking_taken(model, is_quantised):
+                written = self._rollout_reload(model)
+                # A quantised model has scales that vLLM computes itself.
+                if written is not None and not self._rollout_plan and not is_quantised:
+                    _check_written(model, written)
             if self.device.type == "cpu":
                 repack_for_cpu_kernels(model)
 
@@ -70,14 +84,19 @@ class StagingWorkerExtension:
         """Returns the names that were written, which `reload_weights` itself would only warn about."""
         load_weights = model.load_weights
 
-        def load(weights: Iterator[tuple[str, torch.Tensor]]) -> set[str] | None:
+        def convert_and_load(weights: Iterator[tuple[str, torch.Tensor]]) -> set[str] | None:
             with replacing_load_weights(model, load_weights):
+                return load_weights(self._rollout_names.convert(weights))
+
+        def load(weights: Iterator[tuple[str, torch.Tensor]]) -> set[str] | None:
+            # The plan traces the conversion with the loader, so that it needs neither.
+            with replacing_load_weights(model, convert_and_load):
                 if self._rollout_syncs == 1:
                     self._rollout_plan = PlannedLoad.of(model, self._rollout_contents, self.device)
                 if self._rollout_plan:
                     self._rollout_plan.load(model, self._rollout_receiver.receive)
                 else:
-                    self._rollout_written = load_weights(weights)
+                    self._rollout_written = convert_and_load(weights)
             return self._rollout_written
 
         weights = self._rollout_noting_contents(self._rollout_receive())
