@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_rollout.patches.transformers import forget_implementations
+from lightning_rollout.patches.transformers import forget_implementations, model_from_config
 from lightning_rollout.weights.export import unwrap
 
 
@@ -25,3 +25,9 @@ def architecture(model: nn.Module, dtype: torch.dtype) -> tuple[Any, Any]:
     forget_implementations(config)
     vars(config).pop("quantization_config", None)  # the weights are exported dequantised
     return model_class, config
+
+
+def make_skeleton(model_class: Any, config: Any) -> Any:
+    """The model without wrappers, and with no memory for its weights."""
+    with torch.device("meta"):
+        return model_from_config(model_class, copy.deepcopy(config), dtype=config.dtype)
