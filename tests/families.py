@@ -209,12 +209,13 @@ def gradient_of_rows(model, samples, vision):
     return tiny.flat_gradient(model)
 
 
-def gradient_of_trees(model, samples, vision, max_tokens=4096):
+def gradient_of_trees(model, samples, vision, max_tokens=4096, chunking=None):
     """Every forward pass comes before the one backward pass, so a recomputation must find its own trees."""
     model.zero_grad()
     losses = []
     for packed in pack(samples, Sampling(1), 1 / sum(len(one.turns[0].token_ids) for one in samples), max_tokens):
         packed.vision = vision.arguments(packed.images) if packed.images else {}
+        packed.chunking = chunking
         microbatch = packed.to(model.device)
         losses.append(PolicyGradient().loss(token_logprobs(model, microbatch), microbatch))
     sum(losses).backward()

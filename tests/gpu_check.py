@@ -36,6 +36,11 @@ CHECKS = {
         f"gradients-{kind}": (partial(gradients.check_gradients, kind=kind), ())
         for kind in ("lfm2", "qwen3_5_text", "bamba")
     },
+    **{
+        f"images-{family}": (partial(gradients.check_gradients_with_images, family=family), ())
+        for family in ("qwen3_vl", "gemma4")
+    },
+    "fla": (gradients.check_fla, ("a GPU", "fla")),
     "gradients-compiled": (partial(gradients.check_gradients, kind="qwen3", compiled=True), ()),
     "many-models": (gradients.check_many_models, ("a GPU",)),
     "hub-kernels": (gradients.check_hub_kernels, ("a GPU", "kernels")),
@@ -77,7 +82,7 @@ def main(names):
     gpus = torch.cuda.device_count()
     device = torch.device("cuda:0" if gpus else "cpu")
     present = {"a GPU": gpus, "a real GPU": gpus and not ON_THE_STUB, "two GPUs": gpus > 1}
-    present |= {package: find_spec(package) for package in ("vllm", "deepspeed", "kernels")}
+    present |= {package: find_spec(package) for package in ("vllm", "deepspeed", "kernels", "fla")}
     where = "THE STUB GPU" if ON_THE_STUB else torch.cuda.get_device_name() if gpus else "NO GPU: running on the CPU"
     print(f"{where}, torch {torch.__version__}")
     if gpus:

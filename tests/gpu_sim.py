@@ -12,6 +12,7 @@ from tests.stub_gpu.machine import Machine
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRADIENTS = [f"gradients-{kind}" for kind in ("llama", "qwen3_moe", "gemma2", "gpt2", "gpt_oss", "compiled")]
 GRADIENTS += [f"gradients-{kind}" for kind in ("lfm2", "qwen3_5_text", "bamba")]
+GRADIENTS += ["images-qwen3_vl", "images-gemma4"]
 # Each is one process. The longest come first, so that both cores are busy until the end.
 JOBS = [
     (Machine("count", gib=24), ["fits-gsm8k"]),

@@ -83,7 +83,9 @@ def _policy_pass(
     with router_loss.recording(base) as calls:
         logprobs = in_place_of_head(model, inputs, score)
     rows = None if uses_trees(model) else len(inputs.arguments["input_ids"])
-    microbatch.router_loss = router_loss.imbalance(setting, calls, microbatch, inputs.sources, rows)
+    by_chunk = router_loss.usage(setting, calls)
+    usage = inputs.walk.joined(by_chunk) if inputs.walk else by_chunk[0]
+    microbatch.router_loss = router_loss.imbalance(usage, microbatch, inputs.sources, rows)
     return logprobs
 
 

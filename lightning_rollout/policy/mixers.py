@@ -16,6 +16,7 @@ from torch.nn.functional import pad, softplus
 
 from lightning_rollout.patches import transformers as patches
 from lightning_rollout.policy.layers import decoder_layers
+from lightning_rollout.policy.packed_scan import PackedScan, packed_if_possible, row_arguments
 from lightning_rollout.policy.segments import START, Layout, ScanCall, convolution_layout, scan_layout
 
 # Takes tensors of [rows, tokens, ...] and the rows' states, or None for zeros. Returns an output that is shaped like
@@ -35,7 +36,8 @@ class TreeMixing:
         self._depths = depths
         self._device = device
         self._convolutions: dict[int, tuple[Tensor, Tensor]] = {}
-        self._scans: tuple[Tensor, Tensor, list[ScanCall]] | None = None
+        self._scans: dict[bool, tuple[Tensor, Tensor, list[ScanCall]]] = {}  # by whether the rows are packed
+        self._packed_rows: list[dict[str, Tensor]] = []  # for each call
 
     def convolve(self, convolve: Callable[[Tensor], Tensor], hidden: Tensor, reach: int) -> Tensor:
         """Takes and returns [1, channels, tokens]. An output depends on its own token and `reach` before it."""
@@ -52,21 +54,30 @@ class TreeMixing:
 
     def scan_from(self, before: dict[int, Tensor], scan: Scan, tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """For trees that hang from an earlier path. `before` has the states of their roots' parents, by depth."""
-        if self._scans is None:
-            layout, calls = scan_layout(self._depths, self._stops)
-            self._scans = (*self._moved(layout), calls)
-        sources, places, calls = self._scans
-        sizes = [len(call.parents) * call.length for call in calls]
+        sources, places, calls = self._scan_layout(isinstance(scan, PackedScan))
+        sizes = [sum(call.lengths) for call in calls]
         # One gather for all calls keeps the backward pass to a single scatter.
         by_tensor = [self._gathered(tensor, sources).split(sizes) for tensor in tensors]
         states = {START - (depth + 1): state for depth, state in before.items()}  # by the names in `parents`
         outputs = []
         for number, call in enumerate(calls):
-            rows = [pieces[number].unflatten(0, (-1, call.length)) for pieces in by_tensor]
-            output, final = scan(rows, _initial_states(call, states))
+            own = [pieces[number] for pieces in by_tensor]
+            initial = _initial_states(call, states)
+            if isinstance(scan, PackedScan):
+                output, final = scan.packed([one[None] for one in own], initial, **self._packed_rows[number])
+            else:
+                output, final = scan([one.unflatten(0, (len(call.lengths), -1)) for one in own], initial)
             outputs.append(output.flatten(0, 1))
             states.update(zip(call.lasts, final, strict=True))
         return torch.cat(outputs).index_select(0, places)[None], [states[stop] for stop in self._stops]
+
+    def _scan_layout(self, packed: bool) -> tuple[Tensor, Tensor, list[ScanCall]]:
+        if packed not in self._scans:
+            layout, calls = scan_layout(self._depths, self._stops, packed)
+            self._scans[packed] = (*self._moved(layout), calls)
+            if packed:
+                self._packed_rows = [row_arguments(call.lengths, self._device) for call in calls]
+        return self._scans[packed]
 
     def _gathered(self, tensor: Tensor, sources: Tensor) -> Tensor:
         if tensor.shape[:2] != (1, len(self._depths)):
@@ -98,12 +109,13 @@ def _gated_delta_rule(
 ) -> tuple[Tensor, None]:
     _refuse(options, "initial_state", "output_final_state", "cu_seqlens")
 
-    def scan(rows: list[Tensor], states: Tensor | None) -> tuple[Tensor, Tensor]:
+    def scan(rows: list[Tensor], states: Tensor | None, **packing: Tensor) -> tuple[Tensor, Tensor]:
         values, queries, keys, decays, rates = rows
         carrying = {"initial_state": states, "output_final_state": True}
-        return original(queries, keys, values, g=decays, beta=rates, **options | carrying)
+        return original(queries, keys, values, g=decays, beta=rates, **options | carrying | packing)
 
-    return mixing.scan(scan, [value, query, key, g, beta]), None
+    tensors = [value, query, key, g, beta]
+    return mixing.scan(packed_if_possible(original, scan, tensors), tensors), None
 
 
 def _mamba2_scan(

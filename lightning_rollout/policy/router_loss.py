@@ -6,6 +6,7 @@ It is taken over each sequence alone, so it does not depend on which sequences s
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -66,15 +67,25 @@ def recording(model: Any) -> Iterator[Calls]:
         yield calls
 
 
-def imbalance(setting: RouterLoss, calls: Calls, microbatch: MicroBatch, sources: Tensor, rows: int | None) -> Tensor:
+def usage(setting: RouterLoss, calls: Calls) -> list[Tensor]:
+    """For each chunk, [tokens, 2 * experts]: whether each expert was chosen, and its probability, over layers."""
+    means = []
+    for layers in zip(*calls.values(), strict=True):
+        # Recomputed, so that only the routers' own outputs wait for the backward pass.
+        by_layer = (checkpoint(_usage_in_layer, setting, routed, use_reentrant=False) for routed in layers)
+        means.append(reduce(torch.add, by_layer) / len(layers))
+    return means
+
+
+def imbalance(usage: Tensor, microbatch: MicroBatch, sources: Tensor, rows: int | None) -> Tensor:
     """For each sampled token, the loss of its sequence: k if the experts are used evenly, and more if not.
 
     Args:
-        sources: The places of `microbatch.source_index` among the tokens that the model was given.
+        usage: Of all the tokens that the model was given.
+        sources: The places of `microbatch.source_index` among them.
         rows: How many padded rows those were, or None for trees.
     """
-    pieces = (checkpoint(_usage, setting, routed, use_reentrant=False) for routed in map(_joined, calls.values()))
-    usage = sum(pieces, torch.zeros((), device=sources.device)).double()
+    usage = usage.double()  # for the sums, which run over all the trees
     if rows is None:
         # A token counts for the places from itself to the end of its subtree.
         steps = torch.cat([usage, torch.zeros_like(usage[:1])]).index_add(0, microbatch.subtree_ends, -usage)
@@ -83,7 +94,7 @@ def imbalance(setting: RouterLoss, calls: Calls, microbatch: MicroBatch, sources
         along_paths = usage.unflatten(0, (rows, -1)).cumsum(1).flatten(0, 1)
     last = _last_of_sequence(microbatch)
     lengths = microbatch.position_ids[microbatch.source_index[last]] + 1
-    means = along_paths.index_select(0, sources[last]).float() / (lengths * len(calls))[:, None]
+    means = along_paths.index_select(0, sources[last]).float() / lengths[:, None]
     choices, probabilities = means.chunk(2, dim=1)
     return (choices * probabilities).sum(dim=1) * choices.shape[1]
 
@@ -98,15 +109,11 @@ def require_added(microbatches: Iterable[MicroBatch]) -> None:
         )
 
 
-def _joined(chunks: list[Routed]) -> Routed:
-    return Routed(*(torch.cat([part.flatten(0, -2) for part in parts]) for parts in zip(*chunks, strict=True)))
-
-
-def _usage(setting: RouterLoss, routed: Routed) -> Tensor:
-    """[tokens, 2 * experts]: whether each expert was chosen, and then its probability."""
-    scores = routed.scores.float()
+def _usage_in_layer(setting: RouterLoss, routed: Routed) -> Tensor:
+    scores = routed.scores.flatten(0, -2).float()
     probabilities = scores.softmax(dim=1) if setting.scores_are_logits else scores
-    return torch.cat([torch.zeros_like(scores).scatter_(1, routed.chosen.long(), 1.0), probabilities], dim=1)
+    choices = torch.zeros_like(scores).scatter_(1, routed.chosen.flatten(0, -2).long(), 1.0)
+    return torch.cat([choices, probabilities], dim=1)
 
 
 def _last_of_sequence(microbatch: MicroBatch) -> Tensor:

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 
 
 class ScanCall(NamedTuple):
-    length: int  # of its rows, with their padding
+    lengths: list[int]  # of its rows, with their padding
     parents: list[int]  # for each row, the token whose state it starts from. For a root of depth d, START - d.
     lasts: list[int]  # for each row, its last token
 
@@ -62,19 +62,19 @@ def convolution_layout(depths: np.ndarray, reach: int) -> Layout:
     return Layout(np.concatenate(pieces), tokens + reach * np.searchsorted(starts, tokens, side="right"))
 
 
-def scan_layout(depths: np.ndarray, stops: Collection[int] = ()) -> tuple[Layout, list[ScanCall]]:
+def scan_layout(depths: np.ndarray, stops: Collection[int] = (), packed: bool = False) -> tuple[Layout, list[ScanCall]]:
     """Right-padded rows for one call after another, each row a segment that starts from its parent's final state.
 
-    Each token in `stops` ends a row.
+    Each token in `stops` ends a row. With `packed`, rows have no padding, and all of one height are in one call.
     """
     count = len(depths)
-    batches = _batches(_segments(depths, set(stops)))
+    segments = _segments(depths, set(stops))
     calls = []
     rows = []
-    for batch in batches:
-        length = len(batch[0].tokens)
-        calls.append(ScanCall(length, [one.after for one in batch], [int(one.tokens[-1]) for one in batch]))
-        for segment in batch:
+    for batch in _batches(segments, packed):
+        lengths = [len(one.tokens if packed else batch[0].tokens) for one in batch]
+        calls.append(ScanCall(lengths, [one.after for one in batch], [int(one.tokens[-1]) for one in batch]))
+        for segment, length in zip(batch, lengths, strict=True):
             row = np.full(length, count)
             row[: len(segment.tokens)] = segment.tokens
             rows.append(row)
@@ -134,13 +134,14 @@ def _segments(depths: np.ndarray, stops: set[int]) -> list[_Segment]:
     return segments
 
 
-def _batches(segments: list[_Segment]) -> list[list[_Segment]]:
+def _batches(segments: list[_Segment], packed: bool) -> list[list[_Segment]]:
     """By height and not by depth, so that all answers go together, wherever their prompts were cut."""
     batches: list[list[_Segment]] = []
     needed = 0
     for segment in sorted(segments, key=lambda one: (one.height, len(one.tokens)), reverse=True):
         needed += _rounded(segment)
-        if batches and _may_join(batches[-1], segment, needed):
+        is_as_high = bool(batches) and segment.height == batches[-1][0].height
+        if is_as_high and (packed or _pads_little(batches[-1], needed)):
             batches[-1].append(segment)
         else:
             batches.append([segment])
@@ -148,9 +149,10 @@ def _batches(segments: list[_Segment]) -> list[list[_Segment]]:
     return batches
 
 
-def _may_join(batch: list[_Segment], segment: _Segment, needed: int) -> bool:
+def _pads_little(batch: list[_Segment], needed: int) -> bool:
+    """With one more row, which makes `needed` tokens."""
     padding = (len(batch) + 1) * _rounded(batch[0]) - needed
-    return segment.height == batch[0].height and padding <= _PADDING_SHARE * needed + _PADDING_TOKENS
+    return padding <= _PADDING_SHARE * needed + _PADDING_TOKENS
 
 
 def _rounded(segment: _Segment) -> int:

@@ -36,6 +36,11 @@ class Walk:
         # Some layers leave keys for later layers, in an argument that starts as an empty dict.
         self._dicts: list[dict[Any, Any]] = [{} for _ in self._forest.chunks]
 
+    def joined(self, shares: list[Tensor]) -> Tensor:
+        """All tokens, from what this rank's call on each chunk gave for its own, along the first dimension."""
+        pairs = zip(shares, self._forest.chunks, strict=True)
+        return torch.cat([gather_shares(share, 0, len(chunk), self._forest.group) for share, chunk in pairs])
+
     @contextmanager
     def through(self, model: nn.Module) -> Iterator[None]:
         with ExitStack() as changes:

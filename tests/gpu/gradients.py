@@ -7,23 +7,23 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lightning_rollout import PolicyGradient, PolicyModule, TransformersEngine, token_logprobs
-from lightning_rollout.data.packing import pack
+from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.errors import InputError
-from lightning_rollout.policy import prepare
+from lightning_rollout.policy import image_layout, prepare
 from lightning_rollout.policy.experts import autocast_experts
 from lightning_rollout.policy.fusion import fuse
-from lightning_rollout.records import Sampling
-from tests import tiny
+from lightning_rollout.records import Completion, Sampling
+from tests import families, tiny
 from tests.gpu import ON_THE_STUB, require
 from tests.runs import fit
 from tests.support import strategies
 
 
-def on_trees(model, device):
+def on_trees(model, device, vision=None):
     prepare.train_without_noise(model.to(device))
     prepare.ready_head(model, device)
     autocast_experts(model)
-    reason = prepare.enable_trees(model, device)
+    reason = prepare.enable_trees(model, device, vision)
     require(reason is None, f"no trees: {reason}")
     return model
 
@@ -43,6 +43,37 @@ def check_gradients(device, kind, compiled=False, **changes):
     wrong = tiny.relative_error(gradient_under_a_causal_mask(policy, samples), expected)
     finding = f"relative error {exact:.1e} in fp32, {mixed:.1e} in bf16 (a wrong mask: {wrong:.2f})"
     return require(exact < 1e-3 and mixed < 0.15 < wrong, finding)
+
+
+def check_gradients_with_images(device, family):
+    """Trees against separate rows, in fp32. In the control, trees take the images' tokens for text."""
+    reference = families.make_model(family).to(device).eval()
+    reference.set_attn_implementation("eager")
+    vision = families.make_vision(family, reference)
+    policy = on_trees(families.make_model(family), device, vision)
+    samples = families.make_samples(vision)[::2]
+    expected = families.gradient_of_rows(reference, samples, vision)
+    exact = tiny.relative_error(families.gradient_of_trees(policy, samples, vision), expected)
+    image_layout.set_layout(policy, image_layout.ImageLayout(vision.token_id))
+    with mock.patch("lightning_rollout.policy.logprobs.rotary_positions", lambda *given: given[-1].position_ids[None]):
+        wrong = tiny.relative_error(families.gradient_of_trees(policy, samples, vision), expected)
+    return require(exact < 1e-3 and wrong > 0.05, f"relative error {exact:.1e} (images as text: {wrong:.2f})")
+
+
+def check_fla(device):
+    """Its kernels against Transformers' fallback on the CPU, with one call for each depth and no padding."""
+    from fla.ops.gated_delta_rule.chunk import ChunkGatedDeltaRuleFunction as Kernel
+
+    prompt = [7 + place % 50 for place in range(150)]
+    answers = [[20 + number] * length for number, length in enumerate((3, 20, 400))]
+    samples = [Sample([Completion(prompt, one, [-4.0] * len(one), "length", 0)], 1.0) for one in answers]
+    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "max_position_embeddings": 1024}
+    expected = tiny.padded_gradient(families.make_model("qwen3_next", **sizes).eval(), samples)
+    policy = on_trees(families.make_model("qwen3_next", **sizes), device)
+    with mock.patch.object(Kernel, "apply", side_effect=Kernel.apply) as calls:
+        error = tiny.relative_error(tiny.packed_gradient(policy, samples).cpu(), expected)
+    tokens = [call.args[0].shape[:2].numel() for call in calls.call_args_list]
+    return require(error < 1e-2 and tokens == [150, 420], f"relative error {error:.1e}, in calls of {tokens} tokens")
 
 
 def gradient_under_a_causal_mask(model, samples):

@@ -9,9 +9,11 @@ from peft import LoraConfig
 
 from lightning_rollout import PolicyModule
 from lightning_rollout.policy import prepare
+from lightning_rollout.policy.adapters import ready_adapter
 from lightning_rollout.policy.experts import autocast_experts
 from lightning_rollout.policy.layers import enable_checkpointing
 from lightning_rollout.policy.logprobs import uses_trees
+from lightning_rollout.records import Chunking
 from lightning_rollout.weights.export import unwrap
 from tests import families, tiny
 from tests.tiny import CPU
@@ -40,12 +42,17 @@ def test_trees_give_the_gradient_of_separate_rows(source, module):
     unwrap(reference).set_attn_implementation("eager")
     expected = families.gradient_of_rows(reference, samples, vision)
 
+    ready_adapter(policy)
     prepare.train_without_noise(policy)
     prepare.check_head(policy, CPU)
     autocast_experts(policy)
     assert prepare.enable_trees(policy, CPU, vision) is None
     assert uses_trees(policy)
     assert tiny.relative_error(families.gradient_of_trees(policy, samples, vision), expected) < 1e-4
+    assert (
+        tiny.relative_error(families.gradient_of_trees(policy, samples, vision, chunking=Chunking(150)), expected)
+        < 1e-4
+    )
     enable_checkpointing(unwrap(policy))
     assert tiny.relative_error(families.gradient_of_trees(policy, samples, vision, max_tokens=200), expected) < 1e-4
     # The few numbers of a sink or a decay would not show in the whole gradient.

@@ -11,7 +11,7 @@ from lightning_rollout.data.packing import Sample, filler, pack
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import prepare
 from lightning_rollout.policy.layers import enable_checkpointing
-from lightning_rollout.records import Sampling
+from lightning_rollout.records import Chunking, Sampling
 from tests import families, tiny
 from tests.runs import fit, make_module
 from tests.support.strategies import started
@@ -78,8 +78,9 @@ def test_it_is_transformers_loss_of_each_row_however_they_are_packed(family, tre
     policy = readied(families.make_model(family, **changes), trees)
     if checkpointed:
         enable_checkpointing(policy)
-    for max_tokens in (90, 4096):
+    for max_tokens, chunking in ((90, None), (4096, Chunking(50))):
         microbatches = pack(samples, Sampling(1), 1 / sum(len(turn.token_ids) for turn in turns), max_tokens)
+        microbatches[0].chunking = chunking
         actual = ours(policy, [*microbatches, filler(Sampling(1))])
         assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
         assert tiny.relative_error(gradient(policy, actual), expected_gradient) < 1e-4

@@ -8,6 +8,7 @@ from torch.nn.functional import conv1d, pad
 
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.policy.mixers import TreeMixing
+from lightning_rollout.policy.packed_scan import PackedScan
 from lightning_rollout.policy.segments import scan_layout
 from lightning_rollout.records import Completion, Sampling
 from tests.tiny import CPU
@@ -37,6 +38,12 @@ def running_sums(rows, states):
     return sums, sums[:, -1]
 
 
+def packed_running_sums(tensors, states, cu_seqlens, **_):
+    rows = tensors[0].split(cu_seqlens.diff().tolist(), dim=1)
+    results = [running_sums([row], None if states is None else states[[number]]) for number, row in enumerate(rows)]
+    return torch.cat([sums for sums, _ in results], dim=1), torch.cat([last for _, last in results])
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_every_token_gets_just_its_ancestors(seed):
     depths = random_depths(seed)
@@ -50,11 +57,12 @@ def test_every_token_gets_just_its_ancestors(seed):
     mixing = TreeMixing(depths, CPU)
     kernel = torch.tensor([[weights]], dtype=torch.float64)
     assert mixing.scan(running_sums, [values]).flatten().tolist() == sums
+    assert mixing.scan(PackedScan(packed_running_sums), [values]).flatten().tolist() == sums
     assert mixing.convolve(lambda row: conv1d(pad(row, (3, 0)), kernel), values.mT, 3).flatten().tolist() == convolved
 
 
 def shapes_of_calls(paths):
-    return [(len(call.parents), call.length) for call in scan_layout(depths_of(paths))[1]]
+    return [(len(call.parents), *set(call.lengths)) for call in scan_layout(depths_of(paths))[1]]
 
 
 def test_there_is_one_call_for_each_depth_and_no_segment_for_a_few_shared_tokens():
@@ -65,4 +73,7 @@ def test_there_is_one_call_for_each_depth_and_no_segment_for_a_few_shared_tokens
 
 def test_one_long_answer_does_not_pad_all_the_others():
     answers = [[0] * 4000] + [[number] * 100 for number in range(1, 8)]
-    assert shapes_of_calls([[9] * 300 + answer for answer in answers]) == [(1, 300), (1, 4000), (7, 100)]
+    paths = [[9] * 300 + answer for answer in answers]
+    assert shapes_of_calls(paths) == [(1, 300), (1, 4000), (7, 100)]
+    _, packed = scan_layout(depths_of(paths), packed=True)
+    assert [call.lengths for call in packed] == [[300], [4000] + [100] * 7]
