@@ -1,4 +1,5 @@
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -69,9 +70,12 @@ def check_fla(device):
     samples = [Sample([Completion(prompt, one, [-4.0] * len(one), "length", 0)], 1.0) for one in answers]
     sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "max_position_embeddings": 1024}
     expected = tiny.padded_gradient(families.make_model("qwen3_next", **sizes).eval(), samples)
-    policy = on_trees(families.make_model("qwen3_next", **sizes), device)
-    with mock.patch.object(Kernel, "apply", side_effect=Kernel.apply) as calls:
-        error = tiny.relative_error(tiny.packed_gradient(policy, samples).cpu(), expected)
+    # The stub would take minutes to time every configuration of a kernel.
+    untuned = mock.patch("triton.runtime.Autotuner._bench", return_value=[1.0] * 3)
+    with untuned if ON_THE_STUB else nullcontext():
+        policy = on_trees(families.make_model("qwen3_next", **sizes), device)
+        with mock.patch.object(Kernel, "apply", side_effect=Kernel.apply) as calls:
+            error = tiny.relative_error(tiny.packed_gradient(policy, samples).cpu(), expected)
     tokens = [call.args[0].shape[:2].numel() for call in calls.call_args_list]
     return require(error < 1e-2 and tokens == [150, 420], f"relative error {error:.1e}, in calls of {tokens} tokens")
 

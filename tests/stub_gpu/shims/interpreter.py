@@ -12,7 +12,9 @@ LIBDEVICE = {name: getattr(np, name) for name in AS_IN_NUMPY} | {"rsqrt": lambda
 
 def complete(interpreter):
     np.seterr(all="ignore")
-    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    precisions = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
+    options = interpreter.InterpreterOptions(sanitize_overflow=False, allowed_dot_input_precisions=precisions)
+    interpreter.interpreter_builder.options = options
     floats = NarrowFloats(interpreter)
     floats.install()
     add_libdevice(interpreter, floats)
@@ -114,6 +116,13 @@ def reduce_by_halves(interpreter):
     interpreter.ReduceOps.generic_reduce = reduce
 
 
+class LoopIndex(int):
+    """In a compiled kernel it is a tensor, and `fla` casts it."""
+
+    def to(self, dtype):
+        return tl.full((), int(self), dtype)
+
+
 def launch_without_copies(interpreter):
     """Device pointers are host pointers, and a copy of each storage would include the whole KV cache."""
     patched, patch_language = {}, interpreter._patch_lang
@@ -129,6 +138,8 @@ def launch_without_copies(interpreter):
         """For each module and launch, and not at every call of a device function."""
         if function.__module__ not in patched:
             patched[function.__module__] = patch_language(function)
+            if function.__module__.startswith("fla."):
+                function.__globals__["range"] = lambda *bounds: map(LoopIndex, range(*bounds))
         return patched[function.__module__]
 
     interpreter.GridExecutor._init_args_hst = take_arguments
