@@ -46,6 +46,14 @@ class Walk:
                 changes.callback(self._stash.close)
             yield
 
+    def of_all_ranks(self, shares: list[Any]) -> list[Any]:
+        """Takes a named tuple for each chunk, of tensors with a row for each token that this rank computed."""
+        group = self._forest.group
+        return [
+            type(share)(*(gather_shares(rows.flatten(0, -2), 0, len(chunk), group) for rows in share))
+            for chunk, share in zip(self._forest.chunks, shares, strict=True)
+        ]
+
     @torch.compiler.disable
     def _in_chunks(self, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not args:
