@@ -21,7 +21,15 @@ from lightning_rollout.strategies.sharding import shard_model
 from lightning_rollout.training.arguments import require_stored, stored_arguments, tokenizer_digest
 from lightning_rollout.training.backward import accumulate_gradients
 from lightning_rollout.training.lazy_model import LazyModelModule
-from lightning_rollout.training.optimizers import OptimizerFactory, adamw, require_setting, users_optimizer
+from lightning_rollout.training.optimizers import (
+    ADAMW_8BIT,
+    OptimizerFactory,
+    adamw,
+    cast_for_compact_optimizer,
+    require_optimizer,
+    require_setting,
+    users_optimizer,
+)
 from lightning_rollout.weights.export import unwrap
 
 _LEARNING_RATE = 1e-6
@@ -58,13 +66,13 @@ class PolicyModule(LazyModelModule):
     """Trains a Hugging Face causal language model on the batches of a RolloutDataModule.
 
     Args:
-        model: A hub name, a folder or a loaded model. The weights that train are kept in fp32.
+        model: A hub name, a folder or a loaded model. The weights that train keep fp32's precision.
         learning_rate: For AdamW.
         algorithm: A preset's name, the result of `make_algorithm`, or an object with `advantages` and `loss`.
         peft_config: A `peft.LoraConfig`, to train an adapter in place of the whole model.
         tokenizer: A name or a tokenizer, or a processor if the model reads images. By default, the model's own.
-        optimizer: A function from the list of parameters that train to an optimizer, in place of AdamW. It chooses
-            the learning rate and the weight decay.
+        optimizer: "adamw_8bit" for AdamW in about half the memory. Or a function from the list of parameters that
+            train to an optimizer, which chooses the learning rate and the weight decay.
         critic_learning_rate: By default, the policy's.
         weight_decay: For AdamW.
         lr_scheduler: "constant", "linear", "cosine", or a function from an optimizer to a scheduler.
@@ -88,7 +96,7 @@ class PolicyModule(LazyModelModule):
         peft_config: Any = None,
         *,
         tokenizer: Any = None,
-        optimizer: OptimizerFactory | None = None,
+        optimizer: str | OptimizerFactory | None = None,
         critic_learning_rate: float | None = None,
         weight_decay: float = 0.0,
         lr_scheduler: str | Callable[[torch.optim.Optimizer], Any] = "constant",
@@ -109,11 +117,7 @@ class PolicyModule(LazyModelModule):
         _require_rate("learning_rate", learning_rate)
         _require_rate("critic_learning_rate", critic_learning_rate or 0)
         _require_rate("weight_decay", weight_decay)
-        if optimizer is not None and not callable(optimizer):
-            raise InputError(
-                "`optimizer` must be a function of the parameters, such as `partial(torch.optim.SGD, lr=1e-4)`, "
-                f"not {optimizer!r:.80}."
-            )
+        require_optimizer(optimizer)
         if not callable(lr_scheduler) and lr_scheduler not in _SCHEDULES:
             raise InputError(f"`lr_scheduler` must be one of {list(_SCHEDULES)} or a function, not {lr_scheduler!r}.")
         require_count("warmup_steps", warmup_steps, minimum=0)
@@ -121,6 +125,7 @@ class PolicyModule(LazyModelModule):
         settings = settings_of(algorithm)
         source = model if isinstance(model, nn.Module) else os.fspath(model)
         policy = ModelSource(source, model_init_kwargs or {}, peft_config, gradient_checkpointing)
+        policy = replace(policy, may_train_in_half=optimizer == ADAMW_8BIT)
         stored = stored_arguments(arguments)  # before PEFT fills its config in
         # Taken before the policy gets its adapter or trains.
         needs_copy = settings.beta and settings.reference is None
@@ -130,7 +135,8 @@ class PolicyModule(LazyModelModule):
         self.initial = initial
         self.algorithm = algorithm
         self.compile_layers = compile_layers
-        self._optimizer_factory = optimizer
+        self.has_compact_optimizer = optimizer == ADAMW_8BIT
+        self._optimizer_factory = optimizer if callable(optimizer) else None
         self.learning_rate = learning_rate
         self.critic_learning_rate = critic_learning_rate
         self.weight_decay = weight_decay
@@ -186,6 +192,8 @@ class PolicyModule(LazyModelModule):
 
     @override
     def configure_model(self) -> None:
+        if self.has_compact_optimizer:
+            cast_for_compact_optimizer(self)
         shard_model(self)
 
     @override
@@ -216,7 +224,7 @@ class PolicyModule(LazyModelModule):
         critic = [parameter for parameter in trained if parameter in of_critic]
         if self._optimizer_factory is None:
             critic_rate = self.learning_rate if self.critic_learning_rate is None else self.critic_learning_rate
-            return adamw(policy, critic, self.learning_rate, critic_rate, self.weight_decay)
+            return adamw(policy, critic, self.learning_rate, critic_rate, self.weight_decay, self.has_compact_optimizer)
         optimizer = users_optimizer(self._optimizer_factory, policy, critic, self.critic_learning_rate)
         if self.learning_rate != _LEARNING_RATE:
             require_setting(optimizer, "lr", self.learning_rate, "learning_rate")

@@ -17,7 +17,7 @@ import transformers
 from lightning_rollout import TransformersEngine, VLLMEngine
 from lightning_rollout.utils.memory import use_expandable_segments
 from tests import stub_gpu
-from tests.gpu import ON_THE_STUB, engines, example, gradients, sharding, training, transport
+from tests.gpu import ON_THE_STUB, engines, example, gradients, optimizers, sharding, training, transport
 
 TORCH_CASES = ["ddp", "fsdp2", "fsdp", "fsdp2+resumed", "fsdp+resumed", "fsdp2+offload", "fsdp+offload"]
 TORCH_CASES += ["fsdp2+bf16", "fsdp+bf16", "fsdp2+lora", "fsdp+lora", "fsdp2+ppo"]
@@ -45,6 +45,8 @@ CHECKS = {
     "offload": (training.check_offload, ("a GPU",)),
     "fsdp": (partial(sharding.check_strategies, cases=TORCH_CASES), ()),
     "zero": (partial(sharding.check_strategies, cases=ZERO_CASES), ("deepspeed",)),
+    "adamw-8bit": (optimizers.check_small_steps, ("bitsandbytes",)),
+    "adamw-8bit-ranks": (partial(sharding.check_strategies, cases=["ddp+8bit", "fsdp2+8bit"]), ("bitsandbytes",)),
     "sleep-vllm": (partial(engines.check_sleep_and_sync, make_engine=VLLMEngine), ("vllm",)),
     "learning-vllm": (partial(training.check_learning, make_engine=VLLMEngine), ("vllm",)),
     "example": (example.check_example, ("vllm",)),
@@ -64,6 +66,7 @@ def counting_checks():
         "syncs": (passes.check_syncs, ()),
         **{f"fits-{name}": (partial(recipes.check_recipe, name=name), ()) for name in recipes.OVERRIDES},
         "fits-7b": (partial(recipes.check_recipe, name="gsm8k", one_of_eight=True), ()),
+        "fits-7b-8bit": (partial(recipes.check_recipe, name="gsm8k", changes=recipes.FULL_7B), ()),
     }
 
 
@@ -77,7 +80,7 @@ def main(names):
     gpus = torch.cuda.device_count()
     device = torch.device("cuda:0" if gpus else "cpu")
     present = {"a GPU": gpus, "a real GPU": gpus and not ON_THE_STUB, "two GPUs": gpus > 1}
-    present |= {package: find_spec(package) for package in ("vllm", "deepspeed", "kernels")}
+    present |= {package: find_spec(package) for package in ("vllm", "deepspeed", "kernels", "bitsandbytes")}
     where = "THE STUB GPU" if ON_THE_STUB else torch.cuda.get_device_name() if gpus else "NO GPU: running on the CPU"
     print(f"{where}, torch {torch.__version__}")
     if gpus:

@@ -22,9 +22,10 @@ JOBS = [
     (Machine(), ["example", "adapter", "routing"]),
     (Machine(), ["transfer", *GRADIENTS, "many-models", "hub-kernels"]),
     (Machine(), ["sleep-transformers", "learning-transformers", "accumulation", "offload"]),
+    (Machine(cards=2), ["adamw-8bit", "adamw-8bit-ranks"]),
     (Machine("count"), ["launches", "syncs"]),
 ]
-RECIPES = "dapo_math gsm8k_lora 7b gsm8k calculator colours endpoint last_word ppo_sentiment recall".split()
+RECIPES = "dapo_math gsm8k_lora 7b 7b-8bit gsm8k calculator colours endpoint last_word ppo_sentiment recall".split()
 FIT_JOBS = [
     *((Machine("count"), [f"fits-{name}"]) for name in RECIPES),
     *((Machine("count", gib=24), [f"fits-{name}"]) for name in ("gsm8k", "calculator")),

@@ -3,6 +3,8 @@ name: ???
 learning_rate: 1e-6
 critic_learning_rate: null
 weight_decay: 0.0
+# adamw_8bit trains in 8 bytes a parameter, where AdamW takes 16.
+optimizer: null
 lr_scheduler: constant
 warmup_steps: 0
 gradient_checkpointing: false

@@ -21,7 +21,7 @@ from transformers import (
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy.hub_kernels import WITHOUT_HUB_KERNELS, refuse_hub_kernels, remove_hub_kernels
 from lightning_rollout.policy.layers import enable_checkpointing
-from lightning_rollout.policy.split_loading import keeping_one_share, widen
+from lightning_rollout.policy.split_loading import cast, keeping_one_share
 from lightning_rollout.weights.export import unwrap
 
 
@@ -32,6 +32,7 @@ class ModelSource:
     peft_config: Any = None
     gradient_checkpointing: bool = False
     shapes_only: bool = False  # no weights are read, and none has memory
+    may_train_in_half: bool = False  # the optimizer keeps what rounding takes from the weights
 
     def copy(self) -> "ModelSource":
         """One that is not changed when this one's model trains."""
@@ -56,7 +57,8 @@ class ModelSource:
     def load_base(self, split: bool, frozen_dtype: torch.dtype) -> Any:
         if not (leaves_base_alone(self.peft_config) and adds_nothing_at_first(self.peft_config)):
             split = False  # starting such an adapter takes the whole model
-        return self.read(split, torch.float32 if self.peft_config is None else frozen_dtype)
+        needs_fp32 = self.peft_config is None and not self.may_train_in_half
+        return self.read(split, torch.float32 if needs_fp32 else frozen_dtype)
 
     def adapt(self, model: Any) -> Any:
         if self.gradient_checkpointing:
@@ -66,8 +68,8 @@ class ModelSource:
 
             model = get_peft_model(model, self.peft_config)
         for parameter in model.parameters():
-            if parameter.requires_grad and parameter.dtype.itemsize < 4:
-                widen(parameter)  # in bf16, a step of 1e-6 rounds to nothing
+            if parameter.requires_grad and parameter.dtype.itemsize < 4 and not self.may_train_in_half:
+                cast(parameter, torch.float32)  # in bf16, a step of 1e-6 rounds to nothing
         return model
 
     def shapes(self) -> Any:

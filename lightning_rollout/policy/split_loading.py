@@ -53,10 +53,10 @@ def assemble(parameter: nn.Parameter, device: torch.device) -> None:
     parameter.data = whole[: parameter.numel()].view(parameter.shape)
 
 
-def widen(parameter: Any) -> None:
-    """To fp32, in place. A stand-in stays one."""
+def cast(parameter: Any, dtype: torch.dtype) -> None:
+    """In place. A stand-in stays one."""
     if hasattr(parameter, "share"):
-        parameter.share = parameter.share.float()
-        parameter.data = torch.zeros(()).expand(parameter.shape)
+        parameter.share = parameter.share.to(dtype)
+        parameter.data = torch.zeros((), dtype=dtype).expand(parameter.shape)
     else:
-        parameter.data = parameter.data.float()
+        parameter.data = parameter.data.to(dtype)

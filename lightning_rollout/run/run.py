@@ -27,6 +27,7 @@ from lightning_rollout.strategies.checkpoints import load_without_a_shared_disk,
 from lightning_rollout.strategies.kinds import prepare_strategy, uses_deepspeed, world
 from lightning_rollout.strategies.signals import Requeue, save_and_requeue
 from lightning_rollout.training.experience import ExperienceMaker
+from lightning_rollout.training.optimizers import require_compact_support
 from lightning_rollout.training.policy import Policy
 from lightning_rollout.utils.disk import DISK_REMEDY, is_full_disk
 
@@ -54,6 +55,7 @@ class Run:
         self._checks = UpdateChecks(options.max_logprob_gap)
         data = checked_data(trainer, stage, options)
         prepare_strategy(trainer)
+        require_compact_support(trainer, module)
         save_atomically(trainer.strategy)
         load_without_a_shared_disk(trainer.strategy)
         engines = options.engine.count(trainer.world_size)

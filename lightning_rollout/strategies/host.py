@@ -2,9 +2,11 @@
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_rollout.engines.protocols import Host
+from lightning_rollout.strategies.compact_adamw import CompactAdamW, compact_bytes
 from lightning_rollout.strategies.kinds import engine_dtype, uses_deepspeed, world
 from lightning_rollout.strategies.offload import (
     Offload,
@@ -78,13 +80,19 @@ class TrainerHost(Host):
 def optimizer_bytes_to_come(trainer: Trainer) -> int:
     """Adam's two moments appear at the first step."""
     return sum(
-        2 * local(parameter).nbytes
+        _state_bytes(optimizer, local(parameter))
         for optimizer in trainer.optimizers
         for parameter in optimized(optimizer)
         if parameter.requires_grad
         and parameter.device == trainer.strategy.root_device
         and not optimizer.state.get(parameter)
     )
+
+
+def _state_bytes(optimizer: Optimizer, weight: Tensor) -> int:
+    if isinstance(optimizer, CompactAdamW):
+        return compact_bytes(weight.shape, weight.dtype)
+    return 2 * weight.nbytes
 
 
 def _deepspeed_gradient_bytes(trainer: Trainer) -> int:

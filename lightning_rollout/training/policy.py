@@ -23,6 +23,7 @@ from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.services import ReferenceService
 from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
 from lightning_rollout.training.module_protocol import ModuleSettings
+from lightning_rollout.training.optimizers import loses_small_updates
 from lightning_rollout.training.reference import Reference
 from lightning_rollout.training.start import Start
 from lightning_rollout.utils.memory import cache_host_allocations, use_expandable_segments
@@ -102,8 +103,7 @@ class Policy:
             for model in self.models:
                 self._compile(model)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        # DeepSpeed keeps fp32 weights in its optimizer.
-        if any(parameter.dtype.itemsize < 4 for parameter in trained) and not uses_deepspeed(trainer):
+        if loses_small_updates(trainer, trained):
             warnings.warn(
                 "The weights are in half precision, where small updates round to nothing. "
                 "Keep them in fp32, with precision='bf16-mixed'.",

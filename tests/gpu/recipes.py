@@ -6,6 +6,7 @@ made up, so that the trainer gets sequences of every length that the recipe allo
 
 import ctypes
 import gc
+import mmap
 import random
 import tempfile
 import threading
@@ -54,6 +55,8 @@ OVERRIDES = {
     "recall": [],
 }
 ONE_OF_EIGHT = ["model.name=Qwen/Qwen2.5-7B-Instruct", "trainer=fsdp", "trainer.devices=1", "+trainer.num_nodes=8"]
+FULL_7B = ["model.name=Qwen/Qwen2.5-7B-Instruct", "model.optimizer=adamw_8bit", "model.gradient_checkpointing=true"]
+FULL_7B += ["data.prompts_per_step=4", "rollout.max_completion_length=4096"]
 
 
 def by_chance(completion_ids, **_):
@@ -72,6 +75,11 @@ class Watcher(L.Callback):
         self.validated_with_gradients = self.runs_out = False
         self.counts = []
         self.fragmented = 0
+        self.longest = 0
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        turns = [turn for group in batch.groups for episode in group.episodes for turn in episode.turns]
+        self.longest = max([self.longest, *(len(turn.prompt_ids) + len(turn.token_ids) for turn in turns)])
 
     def on_validation_start(self, trainer, module):
         self.validated_with_gradients |= any(weight.grad is not None for weight in module.parameters())
@@ -97,10 +105,10 @@ class Watcher(L.Callback):
         self.moved_at_level_1 = Counts.now(all_processes=True).since(before).bytes_to_host
 
 
-def check_recipe(device, name, one_of_eight=False):
+def check_recipe(device, name, one_of_eight=False, changes=()):
     """Three steps of two batches, a validation between two of those, a checkpoint, and a step after a resume."""
     compute_integers_on_cpu()
-    overrides = [f"experiment={name}", *OVERRIDES[name], "trainer.enable_progress_bar=false"]
+    overrides = [f"experiment={name}", *OVERRIDES[name], "trainer.enable_progress_bar=false", *changes]
     overrides += ONE_OF_EIGHT if one_of_eight else []
     accumulates = name != "ppo_sentiment"  # which has several updates for each rollout instead
     overrides += [f"trainer.accumulate_grad_batches={1 + accumulates}", "trainer.val_check_interval=3"]
@@ -116,7 +124,8 @@ def check_recipe(device, name, one_of_eight=False):
     peak, total = max(first.peak, second.peak), torch.cuda.mem_get_info(device)[1]
     moved = first.counts[-1].since(first.counts[-2]).bytes_to_host
     finding = (
-        f"{peak / GIB:.1f} of {total / GIB:.1f} GiB at the peak, with {first.budget} tokens in a micro-batch; "
+        f"{peak / GIB:.1f} of {total / GIB:.1f} GiB at the peak, with {first.budget} tokens in a micro-batch "
+        f"and {first.longest} in the longest sequence; "
         f"{first.fragmented / GIB:.2f} fragmented at a wake; "
         f"{moved / GIB:.2f} go to the host in a step (at sleep level 1: {first.moved_at_level_1 / GIB:.2f})"
     )
@@ -157,7 +166,8 @@ def write_inputs(settings):
         save_empty_model(name, config, AutoModelForImageTextToText)
         processor.save_pretrained(name)
         return
-    dtype = torch.bfloat16 if settings["model"]["peft_config"] else torch.float32  # as it is loaded, and so not copied
+    in_bf16 = settings["model"]["peft_config"] or settings["model"]["optimizer"]
+    dtype = torch.bfloat16 if in_bf16 else torch.float32  # as it is loaded, and so not copied
     save_empty_model(name, config_of(name), AutoModelForCausalLM, dtype)
     save_tokenizer(name, lines)
     if isinstance(rewards := settings["rollout"]["reward_funcs"], dict):
@@ -216,7 +226,8 @@ def checkpoints_without_values():
         name = str(getattr(file, "name", ""))
         return load(name, mmap=True, **options) if name.endswith(".ckpt") else load(file, **options)
 
-    with mock.patch("torch.save", save_shapes), mock.patch("torch.load", load_mapped):
+    shared = torch.serialization.set_default_mmap_options(mmap.MAP_SHARED)  # a private map cannot exceed the memory
+    with shared, mock.patch("torch.save", save_shapes), mock.patch("torch.load", load_mapped):
         yield
 
 

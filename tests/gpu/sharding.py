@@ -20,7 +20,7 @@ def check_strategies(device, cases):
     The control is a run with another seed.
     """
     ranks = min(2, torch.cuda.device_count()) if device.type == "cuda" else 2
-    variants = {case.partition("+")[2] for case in cases} & {"lora", "bf16", "ppo"}
+    variants = {case.partition("+")[2] for case in cases} & {"lora", "bf16", "ppo", "8bit"}
     alone = ["one", "one+reseeded", *(f"one+{variant}" for variant in sorted(variants))]
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         strategies.save_model("llama")
@@ -32,7 +32,7 @@ def check_strategies(device, cases):
         errors = {case: strategies.error_against_one_process(Path(), case) for case in cases}
         wrong = strategies.error_against_one_process(Path(), "one+reseeded")
     listed = ", ".join(f"{case} {error:.0e}" for case, error in errors.items())
-    close = all(error < (0.15 if "bf16" in case else 1e-3) for case, error in errors.items())
+    close = all(error < (0.15 if case.endswith(("bf16", "8bit")) else 1e-3) for case, error in errors.items())
     return require(
         close and wrong > 0.15, f"{ranks} rank(s), error in the update: {listed} (another seed: {wrong:.2f})"
     )

@@ -30,6 +30,8 @@ CASES = [
     *(f"{name}+{variant}" for variant in ("supervised", "hybrid") for name in ("ddp", *SHARDED)),
 ]
 IN_BF16 = [f"{name}+bf16" for name in (*SHARDED, "zero1", "zero2")]
+IN_BF16 += ["ddp+8bit", "fsdp2+8bit"]
+RESUMED += ["ddp+8bit_resumed", "fsdp2+8bit_resumed"]
 
 
 def like_srun(folder, *arguments):
@@ -54,7 +56,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("strategies")
     with chdir(folder):
         for source, kind, cases in (
-            ("llama", "llama", ["one", "one+lora", "one+bf16", "one+ppo", "one+dapo", "one+supervised"]),
+            ("llama", "llama", ["one", "one+lora", "one+bf16", "one+8bit", "one+ppo", "one+dapo", "one+supervised"]),
             ("moe", "qwen3_moe", ["one+moe"]),
             ("hybrid", "qwen3_5_text", ["one+hybrid"]),
         ):

@@ -151,7 +151,11 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
             "accumulate_grad_batches": 1,
             "max_steps": 7,
         }
+        compact = {"module": {"optimizer": "adamw_8bit"}, "rollout": {"offload": "all"}, "precision": "bf16-mixed"}
+        compact["max_steps"] = 2
         options = {
+            "8bit": compact,
+            "8bit_resumed": compact | {"ckpt_path": Path(f"{name}+8bit", "step=1.ckpt")},
             "ppo": rlhf,
             "ppo_resumed": rlhf | {"ckpt_path": Path(f"{name}+ppo", "step=5.ckpt")},
             "dapo": {"module": {"algorithm": "dapo"}, "rollout": {"reward_funcs": rarely}},
@@ -178,6 +182,6 @@ def error_against_one_process(folder, case):
     """Between what the two runs added to the weights."""
     variant = case.partition("+")[2]
     start = flat_weights(folder / (variant if variant in ("moe", "hybrid") else "llama"))
-    has_own_baseline = variant in ("lora", "moe", "hybrid", "bf16", "ppo", "dapo", "supervised")
+    has_own_baseline = variant in ("lora", "moe", "hybrid", "bf16", "ppo", "dapo", "supervised", "8bit")
     runs = (case, f"one+{variant}" if has_own_baseline else "one")
     return tiny.relative_error(*(flat_weights(folder / run / "model") - start for run in runs))

@@ -10,6 +10,7 @@ IN_BOTH_MODES = {"vllm.distributed.device_communicators.cuda_wrapper": "vllm_com
 SHIMS = {
     "compute": {
         "torch": "aten:compute_on_cpu",
+        "bitsandbytes.backends.cuda.ops": "blockwise:compute_on_cpu",
         "torch.distributed": "collectives:use_gloo_for_nccl",
         "deepspeed.comm.torch": "collectives:treat_gloo_as_nccl",
         "triton.runtime.interpreter": "interpreter:complete",
