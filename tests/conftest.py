@@ -7,8 +7,10 @@ import pytest
 from lightning_rollout import TransformersEngine, VLLMEngine
 from lightning_rollout.utils.memory import release_cached_memory
 from tests import tiny
+from tests.support.paths import search_path
 
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # on a GPU, the fp32 comparisons need more than TF32
+os.environ["PYTHONPATH"] = search_path(*filter(None, [os.environ.get("PYTHONPATH")]))
 
 
 # Each takes a third of a 24 GB machine or more, and near its end Ray kills actors.

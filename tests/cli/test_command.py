@@ -15,7 +15,7 @@ from lightning_rollout.train import assemble
 from tests import tiny
 from tests.support.command import COMMAND, logged, run, tiny_run
 from tests.support.configs import settings_of
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, search_path
 
 GROUP_OPTIONS = sorted(f"{file.parent.name}={file.stem}" for file in (ROOT / "conf").glob("*/*.yaml"))
 
@@ -82,7 +82,7 @@ def test_an_engine_that_fails_shows_the_end_of_its_log(model_folder):
     Path("broken").mkdir()
     Path("broken/vllm.py").write_text("print('no driver found')\nimport os\nos._exit(9)")
     status, output = run(
-        "experiment=last_word", f"model.name={model_folder}", env=os.environ | {"PYTHONPATH": "broken"}
+        "experiment=last_word", f"model.name={model_folder}", env=os.environ | {"PYTHONPATH": search_path("broken")}
     )
     assert status == 1 and "Traceback" not in output
     assert "engine-0.log:\nno driver found" in output and "status 9" in output
@@ -118,7 +118,7 @@ def test_lora_under_fsdp2_from_torchrun_with_a_late_rank(model_folder):
 def test_zero_3_from_lightnings_launcher(model_folder):
     strategy = ["trainer=deepspeed", "trainer.strategy._target_=tests.support.strategies.DeepSpeedOnCpu"]
     where = ["trainer.devices=2", "trainer.accelerator=cpu", "rollout.offload=all"]
-    tiny_run(model_folder, *strategy, *where, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    tiny_run(model_folder, *strategy, *where, env=os.environ | {"PYTHONPATH": search_path(ROOT)})
     assert max(logged("sampling/sampling_logp_difference/mean")) < 0.05
     assert Path("out/model/model.safetensors").exists()
 
@@ -168,6 +168,6 @@ def test_the_wheel_holds_the_configs_and_runs_outside_the_checkout(model_folder)
     (wheel,) = Path("wheel").glob("*.whl")
     zipfile.ZipFile(wheel).extractall("site")
     assert len(list(Path("site/lightning_rollout/conf").glob("*/*.yaml"))) == len(GROUP_OPTIONS)
-    tiny_run(model_folder, env=os.environ | {"PYTHONPATH": str(Path("site").resolve())})
+    tiny_run(model_folder, env=os.environ | {"PYTHONPATH": search_path(Path("site").resolve())})
     assert Path("out/report.html").exists()
     assert str(Path("site/lightning_rollout/conf").resolve()) in Path("out/.hydra/hydra.yaml").read_text()

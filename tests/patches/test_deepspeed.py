@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 
 from lightning_rollout.patches import deepspeed as patches
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, search_path
 
 
 def test_zero_3_on_one_rank():
     """tests/strategies has the weights split between two ranks."""
-    variables = {"PYTHONPATH": str(ROOT), "DS_ACCELERATOR": "cpu", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    variables = {"DS_ACCELERATOR": "cpu", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    variables["PYTHONPATH"] = search_path(ROOT)
     subprocess.run([sys.executable, "-m", __name__], env=os.environ | variables, check=True)
     folder = Path("saved")
     assert (folder / patches.TAG_FILE).read_text() == patches.TAG

@@ -16,9 +16,9 @@ from lightning_rollout import PolicyModule
 from lightning_rollout.errors import GradientError
 from tests import tiny
 from tests.runs import fit, make_module
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, search_path
 
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+ENVIRONMENT = os.environ | {"PYTHONPATH": search_path(ROOT)}
 SCRIPT = [sys.executable, "-m", "tests.support.scripted_faults"]
 
 

@@ -5,10 +5,10 @@ import os
 import subprocess
 import sys
 
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, search_path
 
 SCRIPT = ["-m", "tests.support.scripted_ranks"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+ENVIRONMENT = os.environ | {"PYTHONPATH": search_path(ROOT), "CUDA_VISIBLE_DEVICES": ""}
 
 
 def torchrun(folder, *arguments):

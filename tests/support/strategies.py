@@ -31,6 +31,10 @@ class DeepSpeedOnCpu(DeepSpeedStrategy):
         DDPStrategy.setup_environment(self)
 
     def setup_distributed(self):
+        import deepspeed
+
+        # Only its inference uses that, and compiling it takes a minute and 3 GB.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self.set_world_ranks()
         self._init_deepspeed_distributed()
 

@@ -97,6 +97,9 @@ class VLLMEngine(ColocatedEngine):
             defaults |= CACHING_ALLOCATOR
             # Keeps the worker inside the engine core, which would otherwise take a processor core for itself.
             defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+            if (CPU_DEFAULTS | self.engine_args)["enforce_eager"]:
+                # Its one or two kernels are cached, but their header would be compiled again at every start.
+                defaults["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
             if len(devices) > 1:  # by default each worker wants a NUMA node to itself
                 defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         return defaults | super().environment(devices)

@@ -20,7 +20,7 @@ from lightning_rollout.errors import EngineError, InputError
 from lightning_rollout.records import Request, Sampling
 from tests import tiny
 from tests.runs import fit
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, search_path
 
 SCRIPT = ["-m", "tests.support.scripted_run"]
 GIB = 1 << 30
@@ -28,7 +28,7 @@ GIB = 1 << 30
 
 @pytest.fixture
 def script_environment(tmp_path_factory):
-    return os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path_factory.mktemp("t"))}
+    return os.environ | {"PYTHONPATH": search_path(ROOT), "TMPDIR": str(tmp_path_factory.mktemp("t"))}
 
 
 def alive(process):

@@ -4,6 +4,7 @@ import importlib.util
 import pkgutil
 import sys
 
+import tests.support.site.sitecustomize  # noqa: F401  (which this one hides)
 from tests.stub_gpu import mode
 
 IN_BOTH_MODES = {"vllm.distributed.device_communicators.cuda_wrapper": "vllm_compute:use_stub_runtime"}
