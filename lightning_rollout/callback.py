@@ -62,6 +62,8 @@ class RolloutCallback(Callback):
         max_logprob_gap: The mean gap between engine and trainer logprobs that stops the run.
         log_completions_every_n_steps: For loggers that take tables. 0 is never.
         offload: What leaves the GPU while the engine is awake: "optimizer" for its state, or "all" for the weights too.
+        offload_activations: Whether they wait in host memory for the backward pass. By default, only if they must.
+        context_parallel_size: So many neighbouring ranks share each micro-batch: see docs/long-context.md.
         replay_routing: A mixture of experts trains through the experts that the engine chose.
         seed: For prompt order and sampling. By default torch's, which `seed_everything` sets.
 
@@ -108,6 +110,8 @@ class RolloutCallback(Callback):
         max_logprob_gap: float | None = 0.25,
         log_completions_every_n_steps: int = 10,
         offload: str | None = None,
+        offload_activations: bool | None = None,
+        context_parallel_size: int = 1,
         replay_routing: bool = False,
         seed: int | None = None,
     ) -> None:
@@ -140,6 +144,8 @@ class RolloutCallback(Callback):
             val_max_requests=val_max_requests,
             max_logprob_gap=max_logprob_gap,
             offload=offload,
+            offload_activations=offload_activations,
+            context_parallel_size=context_parallel_size,
             replay_routing=replay_routing,
             seed=seed,
         )

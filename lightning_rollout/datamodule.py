@@ -37,8 +37,8 @@ class RolloutDataModule(LightningDataModule):
         prompt_key: The column of prompts, each text or a list of messages. All columns go to the rewards.
             None if a workflow needs only the row.
         prompts_per_step: Prompts in each `training_step`, over all ranks.
-        max_tokens_per_microbatch: Bounds the memory of a forward and backward pass, and never changes the gradient.
-            By default it is what fits the GPU, or 4096 on a CPU.
+        max_tokens_per_microbatch: That a layer takes at once, which bounds memory and never changes the gradient.
+            A longer sequence runs in chunks. By default it is what fits the GPU, or 4096 on a CPU.
         test: For `Trainer.test` and `predict`. By default they use `val`.
         supervised: Rows with given replies, whose cross-entropy joins each update's loss: see docs/supervised.md.
         answer_key: A column that the rewards also receive as `answer`.

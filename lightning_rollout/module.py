@@ -77,7 +77,8 @@ class PolicyModule(LazyModelModule):
         weight_decay: For AdamW.
         lr_scheduler: "constant", "linear", "cosine", or a function from an optimizer to a scheduler.
         warmup_steps: For the named schedules.
-        gradient_checkpointing: Recomputes activations in the backward pass, to save memory.
+        gradient_checkpointing: Recomputes activations in the backward pass, to save memory. By default only on a
+            GPU that needs it.
         compile_layers: Compiles the training pass, which takes a while at the first step.
         router_aux_loss_coef: The weight of the loss that balances a mixture's experts: see docs/training.md.
         model_init_kwargs: For `from_pretrained`.
@@ -102,7 +103,7 @@ class PolicyModule(LazyModelModule):
         weight_decay: float = 0.0,
         lr_scheduler: str | Callable[[torch.optim.Optimizer], Any] = "constant",
         warmup_steps: int = 0,
-        gradient_checkpointing: bool = False,
+        gradient_checkpointing: bool | None = None,
         compile_layers: bool = False,
         router_aux_loss_coef: float = 0.0,
         model_init_kwargs: dict[str, Any] | None = None,
@@ -127,7 +128,7 @@ class PolicyModule(LazyModelModule):
         algorithm = make_algorithm(algorithm)
         settings = settings_of(algorithm)
         source = model if isinstance(model, nn.Module) else os.fspath(model)
-        policy = ModelSource(source, model_init_kwargs or {}, peft_config, gradient_checkpointing)
+        policy = ModelSource(source, model_init_kwargs or {}, peft_config, bool(gradient_checkpointing))
         policy = replace(policy, may_train_in_half=optimizer == ADAMW_8BIT)
         stored = stored_arguments(arguments)  # before PEFT fills its config in
         # Taken before the policy gets its adapter or trains.
@@ -138,6 +139,7 @@ class PolicyModule(LazyModelModule):
         self.initial = initial
         self.algorithm = algorithm
         self.compile_layers = compile_layers
+        self.gradient_checkpointing = gradient_checkpointing
         self.router_aux_loss_coef = router_aux_loss_coef
         self.has_compact_optimizer = optimizer == ADAMW_8BIT
         self._optimizer_factory = optimizer if callable(optimizer) else None

@@ -7,7 +7,7 @@ weight_decay: 0.0
 optimizer: null
 lr_scheduler: constant
 warmup_steps: 0
-gradient_checkpointing: false
+gradient_checkpointing: null
 compile_layers: false
 router_aux_loss_coef: 0.0
 tokenizer: null

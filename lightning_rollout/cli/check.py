@@ -51,7 +51,7 @@ def check(trainer: Trainer, model: LightningModule, data: RolloutDataModule, rol
         for name, prompts in sets.items():
             lines = try_rewards(run.options.scorer, prompts[0], run.policy.codec, run.options.runner.has_environments)
             _show(f"Rewards on {name} row {prompts[0].index + 1}", lines)
-        _show("Memory for each device, estimated", list(_memory(data, run)))
+        _show("Memory for each device, estimated", list(_memory(run)))
     finally:
         rollout.teardown(trainer, model, TrainerFn.FITTING)
     print("The settings and the data are valid.")
@@ -75,9 +75,9 @@ def _lengths(name: str, prompts: list[Prompt]) -> str:
     return f"{name}: {len(prompts)} prompts of {shortest:g} to {longest:g}, median {median:g}, 99% within {most:g}"
 
 
-def _memory(data: RolloutDataModule, run: Run) -> Iterator[str]:
+def _memory(run: Run) -> Iterator[str]:
     trainer = run.trainer
-    own = trainer_plan(data, run)
+    own = trainer_plan(run)
     engine = engine_plan(run)
     yield from _table("Trainer", own)
     yield from _table(f"{run.options.engine.name} engine", engine)
@@ -95,8 +95,8 @@ def _memory(data: RolloutDataModule, run: Run) -> Iterator[str]:
         needed = training
     yield f"The peak without the KV cache is {gibibytes(needed)}, of {gibibytes(room)} on {device}."
     if needed > room:
-        yield "That will not fit. Lower `data.max_tokens_per_microbatch`, or use `model.gradient_checkpointing=true`,"
-        yield "`model=lora`, `trainer=fsdp` or `rollout.offload=all`."
+        yield "That will not fit. Lower `data.max_tokens_per_microbatch` or the lengths, or use"
+        yield "`model.optimizer=adamw_8bit`, `model=lora`, `model=qlora` or `trainer=fsdp`."
 
 
 def _table(heading: str, plan: Plan) -> Iterator[str]:

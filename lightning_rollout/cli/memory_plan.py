@@ -2,26 +2,20 @@
 
 import torch
 
-from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.engines.sizing import kv_token_bytes
-from lightning_rollout.policy.activations import estimated_bytes
+from lightning_rollout.policy.activations import TokenBytes, estimated_bytes
 from lightning_rollout.run.run import Run
 from lightning_rollout.strategies.kinds import engine_dtype, shards_weights
-from lightning_rollout.training.memory_plan import (
-    CPU_TOKENS,
-    Plan,
-    compute_width,
-    pass_plan,
-    state_plan,
-    tokens_that_fit,
-)
+from lightning_rollout.training.budget import Planner, Room
+from lightning_rollout.training.memory_plan import Plan, compute_width, state_plan
+from lightning_rollout.utils.memory import available_host_bytes
 from lightning_rollout.weights.export import Export, unwrap
 from lightning_rollout.weights.staging import BUFFERS
 
 STAYS_WHILE_GENERATING = {None: ("weights", "optimizer", "reference"), "optimizer": ("weights",), "all": ()}
 
 
-def trainer_plan(data: RolloutDataModule, run: Run) -> Plan:
+def trainer_plan(run: Run) -> Plan:
     trainer, policy = run.trainer, run.policy
     device = trainer.strategy.root_device
     width = compute_width(trainer)
@@ -29,13 +23,14 @@ def trainer_plan(data: RolloutDataModule, run: Run) -> Plan:
     frozen = reference.shapes().num_parameters() * width if reference else 0
     state = state_plan(trainer, policy)
     state["reference"] = frozen / trainer.world_size if shards_weights(trainer) else frozen
-    token_bytes = sum(estimated_bytes(model, width) for model in policy.models)
-    budget = data.max_tokens_per_microbatch
-    if budget is None and device.type == "cuda":
+    token = TokenBytes.total(estimated_bytes(model, width) for model in policy.models)
+    planner = Planner(trainer, policy, run.fitting.demand, token)
+    if device.type == "cuda":
         room = torch.cuda.get_device_properties(device).total_memory - sum(state.values())
-        budget = tokens_that_fit(trainer, policy, room, token_bytes)
-    tokens = max(budget or CPU_TOKENS, run.generation.max_model_len)
-    return state | pass_plan(trainer, policy, tokens, token_bytes)
+        budget = planner.fit(Room(room, available_host_bytes() / trainer.num_devices))
+    else:
+        budget = planner.for_a_cpu()
+    return state | planner.needs(budget)
 
 
 def engine_plan(run: Run) -> Plan:

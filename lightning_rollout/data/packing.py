@@ -107,6 +107,7 @@ def pack(
     with_image: Sample | None = None,
     enough: float = math.inf,
     overhead: int = 0,
+    grow_to: int = 0,
 ) -> list[MicroBatch]:
     """Packs samples into micro-batches of token trees.
 
@@ -119,13 +120,14 @@ def pack(
         with_image: Joins each micro-batch that has no image.
         enough: A micro-batch with so many tokens ends at the next prompt that shares little with it.
         overhead: So many more tokens count towards `max_tokens` for each call in a sample.
+        grow_to: A micro-batch may have up to so many tokens, where a cut would repeat a long prefix.
 
     Example::
 
         tokens = sum(len(completion.token_ids) for completion in completions)
         microbatches = pack(samples, sampling, loss_weight=1 / tokens, max_tokens=4096)
     """
-    forests = _cut_into_forests(samples, max_tokens, padded, enough, overhead)
+    forests = _cut_into_forests(samples, max_tokens, padded, enough, overhead, grow_to)
     for forest in forests:
         if with_image and not any(path.turn.images for _, paths in forest for path in paths):
             forest.append(_with_paths(with_image))
@@ -166,7 +168,7 @@ def _extent(ordered: list[_Path], padded: bool) -> _Extent:
 
 
 def _cut_into_forests(
-    samples: Iterable[Sample], max_tokens: int, padded: bool, enough: float, overhead: int
+    samples: Iterable[Sample], max_tokens: int, padded: bool, enough: float, overhead: int, grow_to: int
 ) -> list[_Forest]:
     forests: list[_Forest] = []
     previous = None
@@ -182,7 +184,10 @@ def _cut_into_forests(
         extent = extent.joined(own, shared)
         size = extent.size(padded)
         calls += len(paths)
-        if not forests or size + calls * overhead > max_tokens or cheap_cut:
+        counted = size + calls * overhead
+        # A larger micro-batch runs in chunks, which takes a third longer.
+        may_grow = counted <= grow_to and 4 * shared > max_tokens
+        if not forests or (counted > max_tokens and not may_grow) or cheap_cut:
             forests.append([])
             extent = own
             size = own.tokens

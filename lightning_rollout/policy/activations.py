@@ -1,23 +1,61 @@
 """The memory that each token of a micro-batch takes until the backward pass has run."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 from lightning_rollout.data.packing import Sample, pack
-from lightning_rollout.policy.layers import decoder_layers, is_checkpointed
+from lightning_rollout.policy.head import compute_dtype
+from lightning_rollout.policy.layers import decoder_layers
 from lightning_rollout.policy.tracing import trace_layers
-from lightning_rollout.records import Completion, Sampling
+from lightning_rollout.records import Chunking, Completion, Sampling
 from lightning_rollout.weights.export import unwrap
 
 _SEQUENCE = 64
 # The tokens of the two passes, in whole blocks of attention.
 _FEWER = 256
 _MORE = 512
+# For a pass in chunks.
+_LAYERS_ON_THE_GPU = 2  # while the others' activations are offloaded
+_BYTES_OUTSIDE_LAYERS = 28  # for each number of a hidden state: mostly the last norm's backward pass, in fp32
+_COPIES_OF_THE_PATH = 8  # of one layer's keys and values: joined, padded, and their gradients
 
 
-def estimated_bytes(model: nn.Module, width: int) -> float:
+class TokenBytes(NamedTuple):
+    """For each token of a training pass."""
+
+    all_layers: float = 0  # that they keep if none is recomputed
+    one_layer: float = 0  # the most that one keeps. Its gradients take about as much again while it has them.
+    inputs: float = 0  # of all layers
+    keys: float = 0  # of all layers, with the values
+    around_layers: float = 0  # in chunks: what is made for all tokens at once, inside one layer and outside them
+    layers: int = 1
+
+    @classmethod
+    def total(cls, of_models: Iterable["TokenBytes"]) -> "TokenBytes":
+        """For a pass through them all."""
+        return cls(*map(sum, zip(*of_models, strict=True)))
+
+    def at_once(self, tokens: int, checkpointing: bool) -> float:
+        kept = self.inputs + self.one_layer if checkpointing else self.all_layers
+        return tokens * (kept + self.one_layer)
+
+    def in_chunks(self, tokens: int, chunking: Chunking) -> float:
+        kept = self._kept(tokens, chunking)
+        if chunking.offload:
+            kept *= min(1, _LAYERS_ON_THE_GPU / self.layers)
+        return kept + tokens * self.around_layers + 2 * min(tokens, chunking.tokens) * self.one_layer
+
+    def on_host(self, tokens: int, chunking: Chunking) -> float:
+        return self._kept(tokens, chunking) if chunking.offload else 0
+
+    def _kept(self, tokens: int, chunking: Chunking) -> float:
+        return tokens * (self.inputs / chunking.ranks + self.keys)
+
+
+def estimated_bytes(model: nn.Module, width: int) -> TokenBytes:
     """From the config alone, for a model that is built like Llama and computes with `width` bytes for a number."""
     config = unwrap(model).config.get_text_config()
     hidden = config.hidden_size
@@ -25,24 +63,36 @@ def estimated_bytes(model: nn.Module, width: int) -> float:
     if experts := getattr(config, "num_experts_per_tok", None):
         inner = experts * getattr(config, "moe_intermediate_size", inner)
     layer = (16 + 9 * width) * hidden + 4 * width * inner
-    return _at_the_peak(model, [layer] * config.num_hidden_layers)
+    return _token_bytes(model, [layer] * config.num_hidden_layers, width)
 
 
-def measured_bytes(model: nn.Module, device: torch.device) -> float:
+def measured_bytes(model: nn.Module, device: torch.device) -> TokenBytes:
     """From what two passes keep. Their difference leaves out the weights and their casts."""
     if not decoder_layers(model):
         return estimated_bytes(model, width=4)
     fewer = _kept_by_layer(model, device, _FEWER)
     more = _kept_by_layer(model, device, _MORE)
-    return _at_the_peak(model, [(after - before) / (_MORE - _FEWER) for before, after in zip(fewer, more, strict=True)])
+    by_layer = [(after - before) / (_MORE - _FEWER) for before, after in zip(fewer, more, strict=True)]
+    return _token_bytes(model, by_layer, compute_dtype(unwrap(model).get_input_embeddings().weight).itemsize)
 
 
-def _at_the_peak(model: nn.Module, by_layer: list[float]) -> float:
-    """While a layer's backward pass runs, its gradients take about as much again as it kept."""
-    if is_checkpointed(model):
-        inputs = 4 * unwrap(model).config.get_text_config().hidden_size * len(by_layer)
-        return float(inputs + 2 * max(by_layer))
-    return sum(by_layer) + max(by_layer)
+def _token_bytes(model: nn.Module, by_layer: list[float], width: int) -> TokenBytes:
+    base = unwrap(model)
+    config = base.config.get_text_config()
+    layers = len(by_layer)
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size / heads
+    keys = 2 * width * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    # Gemma 4 gives each layer an embedding of its own.
+    outside = config.hidden_size + layers * (getattr(config, "hidden_size_per_layer_input", None) or 0)
+    return TokenBytes(
+        all_layers=sum(by_layer),
+        one_layer=max(by_layer),
+        inputs=layers * config.hidden_size * base.get_input_embeddings().weight.element_size(),
+        keys=layers * keys,
+        around_layers=max(_BYTES_OUTSIDE_LAYERS * outside, _COPIES_OF_THE_PATH * keys),
+        layers=layers,
+    )
 
 
 def _kept_by_layer(model: nn.Module, device: torch.device, tokens: int) -> list[int]:

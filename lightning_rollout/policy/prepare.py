@@ -20,12 +20,13 @@ from lightning_rollout.policy.head import LogitTransform, head_logprobs
 from lightning_rollout.policy.logprobs import (
     Inputs,
     in_place_of_head,
+    model_inputs,
     padded_inputs,
     token_logprobs,
     tree_inputs,
     uses_trees,
 )
-from lightning_rollout.records import Completion, MicroBatch, Sampling
+from lightning_rollout.records import Chunking, Completion, MicroBatch, Sampling
 from lightning_rollout.weights.export import unwrap
 
 _RANDOM_IN_TRAINING = ("dropout", "layerdrop", "jitter_noise")
@@ -235,6 +236,21 @@ def enable_trees(model: nn.Module, device: torch.device, vision: Vision | None =
         mixers.disconnect(base)
         image_layout.set_layout(base, None)
     return reason
+
+
+@torch.no_grad()
+def why_not_in_chunks(model: nn.Module, device: torch.device, vision: Vision | None = None) -> str | None:
+    """None if its layers compute the same when they take the trees a part at a time."""
+    if not uses_trees(model):
+        return "it runs on padded rows"
+    whole = probe(model, device, vision)
+    halved = replace(whole, chunking=Chunking(len(whole.input_ids) // 2 + 1))
+    expected = in_place_of_head(model, model_inputs(model, whole), lambda _, hidden: hidden)
+    try:
+        actual = in_place_of_head(model, model_inputs(model, halved), lambda _, hidden: hidden)
+    except Exception as error:  # whatever the model cannot take, whole sequences remain right
+        return f"{type(error).__name__}: {error}"
+    return None if _agree(actual, expected, _rounding(expected, expected.dtype)) else "its output changed in chunks"
 
 
 def _layer_types(config: Any) -> set[str]:

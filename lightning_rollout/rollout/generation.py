@@ -17,6 +17,7 @@ from lightning_rollout.services import RunContext, Service
 from lightning_rollout.strategies.host import TrainerHost
 from lightning_rollout.strategies.kinds import local_log_dir, world
 from lightning_rollout.strategies.signals import Handlers, take_over_signals, users_handlers
+from lightning_rollout.training.fitting import Fitting
 from lightning_rollout.training.policy import Policy
 from lightning_rollout.training.reference import Frozen
 from lightning_rollout.utils.background import BackgroundLoop
@@ -40,10 +41,17 @@ class Generation:
     collector: Collector
 
     def __init__(
-        self, trainer: Trainer, policy: Policy, options: RolloutOptions, max_model_len: int, sequences: int
+        self,
+        trainer: Trainer,
+        policy: Policy,
+        options: RolloutOptions,
+        fitting: Fitting,
+        max_model_len: int,
+        sequences: int,
     ) -> None:
         self._trainer = trainer
         self._options = options
+        self._fitting = fitting
         self.policy = policy
         self.max_model_len = max_model_len
         self.sequences = sequences
@@ -60,6 +68,8 @@ class Generation:
             self.lightnings_handlers = take_over_signals(trainer, self._users_handlers)
         policy.ready(bool(options.offload))
         self._place_reward_models()
+        if trainer.state.fn == "fit":
+            self._fitting.refuse_what_cannot_fit()
         self.loop = self._cleanup.enter_context(closing(BackgroundLoop()))
         self.pool = Pool()
         context = self._context()

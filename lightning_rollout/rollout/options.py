@@ -28,6 +28,8 @@ class RolloutOptions:
     val_max_requests: int | None
     max_logprob_gap: float | None
     offload: str | None
+    offload_activations: bool | None
+    context_parallel_size: int
     replay_routing: bool
     seed: int | None
 
@@ -35,6 +37,7 @@ class RolloutOptions:
         require_count("num_generations", self.num_generations)
         require_count("val_num_generations", self.val_num_generations)
         require_count("max_staleness", self.max_staleness, minimum=0)
+        require_count("context_parallel_size", self.context_parallel_size)
         require_optional_count("seed", self.seed, minimum=0)
         require_optional_count("prompts_ahead", self.prompts_ahead, minimum=0)
         require_optional_count("max_requests", self.max_requests)
@@ -48,5 +51,7 @@ class RolloutOptions:
             raise InputError("`prompts_ahead` needs a `max_staleness` above 0.")
         if self.offload not in (None, "optimizer", "all"):
             raise InputError(f"`offload` must be None, 'optimizer' or 'all', not {self.offload!r}.")
+        if not isinstance(self.offload_activations, bool | None):
+            raise InputError(f"`offload_activations` must be True, False or None, not {self.offload_activations!r}.")
         if self.group_transform is not None and not callable(self.group_transform):
             raise InputError(f"`group_transform` must be a function of a group, not {self.group_transform!r}.")

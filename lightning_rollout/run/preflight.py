@@ -9,6 +9,7 @@ from lightning_rollout.engines.sizing import MOST_SEQUENCES
 from lightning_rollout.errors import InputError
 from lightning_rollout.rollout.options import RolloutOptions
 from lightning_rollout.rollout.staleness import StalenessScheduler
+from lightning_rollout.training.budget import Demand
 from lightning_rollout.training.policy import Policy
 
 _ENOUGH_TO_VALIDATE = 256  # sequences at once: more would take memory at every wake, for the few that validate
@@ -50,6 +51,28 @@ def fit_lengths(data: RolloutDataModule, stage: str, policy: Policy, options: Ro
     if runner.workflow or data.endpoint:
         return runner.choose_context(context, longest, completion)
     return longest + completion
+
+
+def memory_demand(trainer: Trainer, data: RolloutDataModule, options: RolloutOptions, max_model_len: int) -> Demand:
+    """Once the rows have been tokenised."""
+    if trainer.world_size % options.context_parallel_size:
+        raise InputError(
+            f"`context_parallel_size` {options.context_parallel_size} must divide the Trainer's "
+            f"{trainer.world_size} ranks."
+        )
+    completion = options.sampling.max_tokens
+    prompts = [len(prompt.token_ids) for of_set in data.prompts.get("train", ()) for prompt in of_set]
+    given = [turn for row in data.supervised.rows for turn in row.turns] if data.supervised else []
+    certain = max([max(prompts, default=0) + completion, *(len(one.prompt_ids) + len(one.token_ids) for one in given)])
+    longest = max(certain, max_model_len) if options.runner.workflow or data.endpoint else certain
+    return Demand(
+        longest=longest,
+        certain=certain,
+        group=longest + (options.num_generations - 1) * completion,
+        max_tokens=data.max_tokens_per_microbatch,
+        offload_activations=options.offload_activations,
+        context_parallel_size=options.context_parallel_size,
+    )
 
 
 def may_train_on_images(data: RolloutDataModule, options: RolloutOptions) -> bool:

@@ -26,6 +26,7 @@ from lightning_rollout.run.preflight import (
     checked_data,
     fit_lengths,
     may_train_on_images,
+    memory_demand,
     sequences_at_once,
 )
 from lightning_rollout.run.settings import run_settings
@@ -34,6 +35,7 @@ from lightning_rollout.strategies.checkpoints import load_without_a_shared_disk,
 from lightning_rollout.strategies.kinds import prepare_strategy, uses_deepspeed, world
 from lightning_rollout.strategies.signals import Requeue, save_and_requeue
 from lightning_rollout.training.experience import ExperienceMaker
+from lightning_rollout.training.fitting import Fitting
 from lightning_rollout.training.optimizers import require_compact_support
 from lightning_rollout.training.policy import Policy
 from lightning_rollout.utils.disk import DISK_REMEDY, is_full_disk
@@ -83,14 +85,15 @@ class Run:
 
         scheduler = StalenessScheduler(options.max_staleness, options.prompts_ahead, options.engine.overlaps_training)
         sequences = sequences_at_once(trainer, data, options, engines, scheduler)
-        self.generation = Generation(trainer, self.policy, options, max_model_len, sequences)
+        self.fitting = Fitting(trainer, self.policy, memory_demand(trainer, data, options, max_model_len))
+        self.generation = Generation(trainer, self.policy, options, self.fitting, max_model_len, sequences)
         self.coordinator = Coordinator(
             trainer=trainer,
             options=options,
             generation=self.generation,
             source=self._source(data, scheduler) if stage == "fit" else NoSource(),
             supervised=data.supervised,
-            experience=ExperienceMaker(trainer, self.policy, options.sampling, data.max_tokens_per_microbatch),
+            experience=ExperienceMaker(trainer, self.policy, options.sampling, self.fitting),
             reporter=reporter,
             schedule=Schedule(self._shape(data)),
             seed=trainer.strategy.broadcast(torch.initial_seed() if options.seed is None else options.seed),

@@ -114,12 +114,9 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
             if not is_partitioned(parameter):
                 parameter.data = parameter.data.to(half or torch.float32)
         deepspeed.zero.Init(module=unit, config_dict_or_path=strategy.config, remote_device=strategy.remote_device)
-        # ZeRO-3 gathers a module's weights when it is called, and hybrids read their convolution's without a call.
-        for owner in unit.modules():
-            for child in owner.children():
-                if isinstance(child, nn.Conv1d):
-                    for parameter in child.parameters():
-                        deepspeed.zero.register_external_parameter(owner, parameter)
+        # A layer is gathered whole and once, however often its parts are called on this rank, and in whatever order.
+        for layer in decoder_layers(unit).values():
+            deepspeed.utils.set_z3_leaf_module(layer, True)
         return unit
 
     return shard

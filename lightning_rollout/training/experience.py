@@ -10,17 +10,14 @@ from lightning.pytorch import Trainer
 from lightning_rollout.algorithms.aggregation import Totals
 from lightning_rollout.algorithms.credit import Trace, assign_credit, moments, whitened
 from lightning_rollout.algorithms.kl import adapted
-from lightning_rollout.data.packing import Sample, chains, filler, pack
-from lightning_rollout.policy.logprobs import uses_trees
-from lightning_rollout.policy.segments import SCAN_CHUNK
-from lightning_rollout.records import Completion, ExperienceBatch, Group, MicroBatch, Sampling, SupervisedRow
+from lightning_rollout.data.packing import Sample, chains
+from lightning_rollout.records import Chunking, Completion, ExperienceBatch, Group, MicroBatch, Sampling, SupervisedRow
 from lightning_rollout.strategies.kinds import world
-from lightning_rollout.training.memory_plan import choose_token_budget
+from lightning_rollout.training.fitting import Fitting
+from lightning_rollout.training.packer import Packer
 from lightning_rollout.training.passes import run_passes
 from lightning_rollout.training.pieces import Piece, copy_from_traces, copy_to_traces
 from lightning_rollout.training.policy import Policy
-
-_ENOUGH_FOR_A_CPU = 1000  # tokens in a pass: more would only spill out of its caches
 
 
 class _TracedGroup(NamedTuple):
@@ -31,11 +28,11 @@ class _TracedGroup(NamedTuple):
 class ExperienceMaker:
     """Packs a rollout, runs the passes that must see the weights that sampled it, and gives each token its credit."""
 
-    def __init__(self, trainer: Trainer, policy: Policy, sampling: Sampling, max_tokens: int | None) -> None:
+    def __init__(self, trainer: Trainer, policy: Policy, sampling: Sampling, fitting: Fitting) -> None:
         self._trainer = trainer
         self._policy = policy
         self._sampling = sampling
-        self.max_tokens = max_tokens  # in a micro-batch. If None, it is chosen after the first rollout.
+        self._packer = Packer(trainer, policy, sampling, fitting)
         self.algorithm = policy.algorithm
         self.kl_coef = policy.algorithm.beta
         self._whole_episodes = not policy.loss_is_known or self.algorithm.needs_whole_episodes
@@ -55,8 +52,6 @@ class ExperienceMaker:
             probes: They join the first batch, and carry no loss.
             supervised: The rows of each step, as `Supervised.take` gives them on every rank.
         """
-        if self.max_tokens is None:
-            self.max_tokens = choose_token_budget(self._trainer, self._policy)
         traced = [[self._traced(group) for group in part] for part in parts]
         traces = [[trace for group in part for trace in group.traces] for part in traced]
         totals = self._totals_by_part(traces)
@@ -70,7 +65,7 @@ class ExperienceMaker:
                 samples += [Sample([probe], advantage=0.0, weight=0.0) for probe in probes]
             samples += self._samples(traces[place], totals[place], pieces)
             samples += given[place]
-            batches.append(ExperienceBatch(groups, self._pack(samples, self.max_tokens)))
+            batches.append(ExperienceBatch(groups, self._packer.pack(samples, self.kl_coef)))
 
         microbatches = [microbatch for batch in batches for microbatch in batch]
         run_passes(self._trainer, self._policy, self._sampling, microbatches)
@@ -144,40 +139,6 @@ class ExperienceMaker:
             samples.append([Sample(row.turns, 0.0, weight=row.weight / tokens, supervised=True) for row in own])
         return samples
 
-    def _pack(self, samples: list[Sample], max_tokens: int) -> list[MicroBatch]:
-        """As many micro-batches on every rank."""
-        trainer = self._trainer
-        vision = self._policy.codec.vision
-        with_image = None
-        if vision and trainer.world_size > 1:  # ranks must all run the same layers, those that read images too
-            has_images = any(turn.images for sample in samples for turn in sample.turns)
-            if self._policy.trains_on_images or any(world(trainer).gather(has_images)):
-                with_image = Sample([vision.blank()], advantage=0.0, weight=0.0)
-        padded = not all(uses_trees(model) for model in self._policy.models)
-        microbatches = pack(
-            samples,
-            self._sampling,
-            # Lightning divides by the accumulation steps, and every strategy by the ranks.
-            loss_weight=trainer.accumulate_grad_batches * trainer.world_size,
-            max_tokens=max_tokens,
-            padded=padded,
-            with_image=with_image,
-            enough=_ENOUGH_FOR_A_CPU if trainer.strategy.root_device.type == "cpu" else max_tokens,
-            # A scan rounds each branch of a tree up to whole chunks.
-            overhead=SCAN_CHUNK if self._policy.is_hybrid and not padded else 0,
-        )
-        most = max(world(trainer).gather(len(microbatches)))
-        while len(microbatches) < max(1, most):
-            microbatches.append(filler(self._sampling, with_image))
-        for microbatch in microbatches:
-            assert microbatch.versions is not None
-            microbatch.staleness = trainer.global_step - microbatch.versions
-            microbatch.kl_coef = self.kl_coef
-            if vision and microbatch.images:
-                microbatch.vision = vision.arguments(microbatch.images)
-                microbatch.images = []
-        return microbatches
-
     def _estimate_advantages(self, groups: list[_TracedGroup]) -> None:
         for traced in groups:
             assign_credit(self.algorithm, traced.group, traced.traces, self.kl_coef)
@@ -216,6 +177,7 @@ def _stored(microbatch: MicroBatch) -> dict[str, Any]:
     """Plain data. The `supervised_` fields appear only if there are such rows."""
     fields = vars(microbatch) | {"sampling": asdict(microbatch.sampling)}
     del fields["padded_shape"], fields["host_ids"], fields["router_loss"]
+    fields["chunking"] = tuple(microbatch.chunking or ())
     if microbatch.supervised_target_ids is None:
         return {name: value for name, value in fields.items() if not name.startswith("supervised_")}
     return fields
@@ -223,4 +185,5 @@ def _stored(microbatch: MicroBatch) -> dict[str, Any]:
 
 def _restored(fields: dict[str, Any]) -> MicroBatch:
     fields = fields | {"sampling": Sampling(**fields["sampling"])}
-    return MicroBatch(**fields)
+    chunking = fields.pop("chunking", ())
+    return MicroBatch(**fields, chunking=Chunking(*chunking) if chunking else None)

@@ -1,32 +1,20 @@
-"""What training needs on each device, and how many tokens a micro-batch can have beside that."""
+"""What training needs on each device."""
 
-from bisect import bisect
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from torch import nn
 
-from lightning_rollout.policy.activations import measured_bytes
 from lightning_rollout.policy.head import SLAB_BYTES
-from lightning_rollout.policy.layers import decoder_layers, is_checkpointed
-from lightning_rollout.strategies.host import optimizer_bytes_to_come
-from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed, world
+from lightning_rollout.policy.layers import decoder_layers
+from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
+from lightning_rollout.training.optimizers import state_bytes
 from lightning_rollout.training.policy import Policy
-from lightning_rollout.utils.memory import free_bytes, gibibytes
 from lightning_rollout.weights.export import unwrap
 from lightning_rollout.weights.shards import Layout
 
 Plan = dict[str, float]  # bytes
-
-CPU_TOKENS = 4096
-_MOST_TOKENS = 32768  # by then even a small model's kernels take longer than their launches
-_MOST_WITH_IMAGES = 4096  # the image encoder's activations are not measured
-_TOKEN_STEP = 512
-# For fragmentation, the rollout's own tensors and the libraries' workspaces.
-_SHARE_OF_ROOM = 0.9
-_MARGIN = 1 << 30
 
 
 def state_plan(trainer: Trainer, policy: Policy) -> Plan:
@@ -35,6 +23,7 @@ def state_plan(trainer: Trainer, policy: Policy) -> Plan:
     stage = _zero_stage(trainer)
     weights = 0
     trained = 0
+    optimizer = 0
     for model in policy.models:
         layout = Layout(model)
         for parameter in model.parameters():
@@ -42,15 +31,16 @@ def state_plan(trainer: Trainer, policy: Policy) -> Plan:
             weights += size
             if parameter.requires_grad:
                 trained += size
+                optimizer += state_bytes(trainer.lightning_module, layout.shape(parameter), parameter.dtype)
     return {
         "weights": weights / (ranks if stage == 3 else 1),
         "gradients": trained / (ranks if stage >= 2 else 1),
-        "optimizer": 2 * trained / (ranks if stage >= 1 else 1),
+        "optimizer": optimizer / (ranks if stage >= 1 else 1),
         "DDP's buckets": trained if ranks > 1 and stage == 0 else 0,
     }
 
 
-def pass_plan(trainer: Trainer, policy: Policy, tokens: int, token_bytes: float) -> Plan:
+def pass_plan(trainer: Trainer, policy: Policy, tokens: int, activations: float, recomputes: bool) -> Plan:
     """What a forward and backward pass adds."""
     width = compute_width(trainer)
     base = unwrap(policy.model)
@@ -58,7 +48,7 @@ def pass_plan(trainer: Trainer, policy: Policy, tokens: int, token_bytes: float)
     head = base.get_output_embeddings().weight
     head_numbers = config.vocab_size * config.hidden_size
     plan: Plan = {
-        f"activations of {tokens} tokens": tokens * token_bytes,
+        f"activations of {tokens} tokens": activations,
         "logits": min(SLAB_BYTES[trainer.strategy.root_device.type], tokens * config.vocab_size * width),
         "the head's gradient": head_numbers * (4 + width) if head.requires_grad else 0,  # as a sum and a part
     }
@@ -69,44 +59,12 @@ def pass_plan(trainer: Trainer, policy: Policy, tokens: int, token_bytes: float)
         largest = max(_numbers_by_layer(policy.model), default=0)
         plan["gathered weights"] = 2 * (largest + head_numbers) * (2 * width + 4) * len(policy.models)
     elif width == 2:
-        plan["half-precision copy"] = sum(map(_cast_bytes, policy.models))
+        plan["half-precision copy"] = sum(_cast_bytes(model, recomputes) for model in policy.models)
     return plan
 
 
 def compute_width(trainer: Trainer) -> int:
     return 2 if "16" in str(trainer.precision) else 4
-
-
-def tokens_that_fit(trainer: Trainer, policy: Policy, room: float, token_bytes: float) -> int:
-    """`room` is what the state leaves of a GPU."""
-    if not policy.loss_is_known:
-        token_bytes *= 2  # it may hold a second pass
-
-    def needed(tokens: int) -> float:
-        return sum(pass_plan(trainer, policy, tokens, token_bytes).values())
-
-    most = _MOST_WITH_IMAGES if policy.trains_on_images else _MOST_TOKENS
-    budgets = range(_TOKEN_STEP, most + 1, _TOKEN_STEP)
-    fitting = bisect(budgets, _SHARE_OF_ROOM * room - _MARGIN, key=needed)
-    return budgets[max(0, fitting - 1)]
-
-
-def choose_token_budget(trainer: Trainer, policy: Policy) -> int:
-    """All ranks call it, while their engines sleep."""
-    device = trainer.strategy.root_device
-    if device.type != "cuda":
-        return CPU_TOKENS
-    with trainer.precision_plugin.forward_context():
-        token_bytes = sum(measured_bytes(model, device) for model in policy.models)
-    to_come = state_plan(trainer, policy)["gradients"] + optimizer_bytes_to_come(trainer)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    room = min(world(trainer).gather(free_bytes(device) + cached - to_come))
-    tokens = min(world(trainer).gather(tokens_that_fit(trainer, policy, room, token_bytes)))
-    rank_zero_info(
-        f"A micro-batch has up to {tokens} tokens (`max_tokens_per_microbatch`): their activations take "
-        f"{gibibytes(tokens * token_bytes)} of the {gibibytes(room)} beside weights, gradients and optimizer state."
-    )
-    return tokens
 
 
 def _zero_stage(trainer: Trainer) -> int:
@@ -123,13 +81,13 @@ def _numbers_by_layer(model: nn.Module) -> list[int]:
     return [sum(layout.shape(parameter).numel() for parameter in layer.parameters()) for layer in layers]
 
 
-def _cast_bytes(model: nn.Module) -> int:
+def _cast_bytes(model: nn.Module, recomputes: bool) -> int:
     """Autocast's copies of fp32 weights last until the backward pass. A checkpointed layer makes them again."""
 
     def of(module: nn.Module) -> int:
         return sum(parameter.nbytes // 2 for parameter in module.parameters() if parameter.dtype == torch.float32)
 
     by_layer = [of(layer) for layer in decoder_layers(model).values()]
-    if is_checkpointed(model):
+    if recomputes and by_layer:
         return of(model) - sum(by_layer) + max(by_layer)
     return of(model)

@@ -14,6 +14,7 @@ class RolloutModule(Protocol):
     tokenizer: Any  # by default, loaded from the model's name
     algorithm: str | Algorithm
     compile_layers: bool
+    gradient_checkpointing: bool | None  # None lets the memory plan turn it on
     router_aux_loss_coef: float
 
     @property
@@ -32,6 +33,7 @@ class ModuleSettings:
     tokenizer: Any
     algorithm: str | Algorithm
     compile_layers: bool
+    gradient_checkpointing: bool | None
     router_aux_loss_coef: float
     skip_zero_advantage: bool
     loss_is_known: bool
@@ -42,6 +44,7 @@ class ModuleSettings:
             tokenizer=getattr(module, "tokenizer", None),
             algorithm=getattr(module, "algorithm", "grpo"),
             compile_layers=bool(getattr(module, "compile_layers", False)),
+            gradient_checkpointing=getattr(module, "gradient_checkpointing", False),
             router_aux_loss_coef=getattr(module, "router_aux_loss_coef", 0.0),
             skip_zero_advantage=bool(getattr(module, "skip_zero_advantage", False)),
             loss_is_known=bool(getattr(module, "loss_is_known", False)),

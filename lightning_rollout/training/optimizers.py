@@ -44,6 +44,11 @@ def state_bytes(module: LightningModule, shape: torch.Size, dtype: torch.dtype) 
     return 2 * shape.numel() * dtype.itemsize
 
 
+def has_known_state(optimizer: Optimizer) -> bool:
+    """Whether it is sure to take as much memory as `optimizer_bytes_to_come` says."""
+    return type(optimizer) in (torch.optim.AdamW, torch.optim.Adam, CompactAdamW)
+
+
 def require_compact_support(trainer: Trainer, module: LightningModule) -> None:
     if not _is_compact(module):
         return

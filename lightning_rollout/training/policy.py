@@ -1,6 +1,7 @@
 """Finds the policy in a LightningModule, and readies it for the Trainer."""
 
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,8 @@ class Policy:
         self.trains_on_images = False
         self.runs_head_twice = False  # in a pass: for sampled tokens, and for supervised ones
         self.is_hybrid = bool(mixing_layers(base))  # it has convolutional or recurrent layers
+        self.may_checkpoint = settings.gradient_checkpointing is None and base.supports_gradient_checkpointing
+        self._why_not_in_chunks: str | None = None  # known once it is ready
         self._compiles_layers = settings.compile_layers
         self._check_settings()
         self._find_reference()
@@ -81,6 +84,16 @@ class Policy:
     def models(self) -> list[Any]:
         """Those that train."""
         return [self.model] if self.critic is None else [self.model, self.critic]
+
+    @property
+    def runs_in_chunks(self) -> bool:
+        """Whether all of the run's models can take a micro-batch in chunks."""
+        return self._why_not_in_chunks is None
+
+    def require_chunks(self, for_context_parallel: bool, for_offload: bool) -> None:
+        if not self.runs_in_chunks and (for_context_parallel or for_offload):
+            setting = "context_parallel_size" if for_context_parallel else "offload_activations"
+            raise InputError(f"`{setting}` needs layers that run in chunks, and {self._why_not_in_chunks}.")
 
     def choose_what_trains(self, may_see_images: bool) -> None:
         """Before the model is sharded and has an optimizer."""
@@ -112,6 +125,7 @@ class Policy:
             prepare.enable_router_loss(self.model, device)
         if trainer.state.fn == "fit":
             self._check_gradient_flow()
+            self._try_chunks()
         if self._compiles_layers:
             for model in self.models:
                 self._compile(model)
@@ -177,6 +191,19 @@ class Policy:
         }.items():
             if is_on and model is self.model:
                 warnings.warn(f"With `{setting}`, `compile_layers` leaves out the layers with experts.", stacklevel=1)
+
+    def _try_chunks(self) -> None:
+        models = self.models
+        if self.reference and self.reference.source:
+            models = [*models, self.reference.model]
+        with self.reference.present() if self.reference else nullcontext():
+            for model in models:
+                reason = prepare.why_not_in_chunks(model, self._trainer.strategy.root_device, self.codec.vision)
+                if reason:
+                    self._why_not_in_chunks = f"{type(unwrap(model)).__name__} cannot: {reason}"
+                if reason and uses_trees(model):
+                    name = type(unwrap(model)).__name__
+                    warnings.warn(f"{name} takes each sequence whole, however long: {reason}.", stacklevel=1)
 
     def _check_gradient_flow(self) -> None:
         modes = {module: module.training for module in self._module.modules()}  # a validation may be under way

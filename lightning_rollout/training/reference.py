@@ -76,15 +76,15 @@ class Reference:
         device = trainer.strategy.root_device
         sharded = shards_weights(trainer)
         dtype = torch.bfloat16 if str(trainer.precision).startswith("bf16") else torch.float32
-        self._model = self.source.copy().load_frozen(sharded, dtype)
+        self.model = self.source.copy().load_frozen(sharded, dtype)
         if sharded:
-            shard_frozen(self._model, trainer)
+            shard_frozen(self.model, trainer)
         else:
-            self._model.to(device)
-        prepare.ready_head(self._model, device)
-        if reason := prepare.enable_trees(self._model, device, vision):
+            self.model.to(device)
+        prepare.ready_head(self.model, device)
+        if reason := prepare.enable_trees(self.model, device, vision):
             warnings.warn(f"The reference runs on padded rows, without sharing prefixes: {reason}.", stacklevel=1)
-        self._frozen = Frozen(self._model, device, offload)
+        self._frozen = Frozen(self.model, device, offload)
 
     @contextmanager
     def present(self) -> Iterator[Logprobs]:
@@ -92,4 +92,4 @@ class Reference:
             yield partial(reference_logprobs, self._module.model)
             return
         with self._frozen.present():
-            yield partial(token_logprobs, self._model)
+            yield partial(token_logprobs, self.model)

@@ -60,9 +60,9 @@ def test_the_plan_follows_the_algorithm_the_adapter_and_the_sharding(checked):
     def plan(*overrides):
         small = ["experiment=last_word", "data.chat=false", "trainer.precision=32-true"]
         small += ["data.prompts_per_step=4", "rollout.max_completion_length=10"]
-        output, (_, _, data, rollout) = checked(*small, *overrides)
+        output, (*_, rollout) = checked(*small, *overrides)
         assert re.search(r"peak without the KV cache is [\d.]+ GiB", output)
-        return trainer_plan(data, rollout.run), engine_plan(rollout.run)
+        return trainer_plan(rollout.run), engine_plan(rollout.run)
 
     size, (own, engine) = 4 * tiny.make_model().num_parameters(), plan()
     assert (own["weights"], own["optimizer"], own["reference"], engine["weights"]) == (size, 2 * size, 0, size)

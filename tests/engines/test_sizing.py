@@ -12,7 +12,6 @@ from lightning_rollout.errors import EngineError
 from lightning_rollout.policy import prepare
 from lightning_rollout.policy.activations import estimated_bytes, measured_bytes
 from lightning_rollout.records import Sampling
-from lightning_rollout.training.memory_plan import pass_plan, tokens_that_fit
 from tests import tiny
 from tests.runs import fit
 
@@ -82,15 +81,6 @@ def test_the_sequences_follow_the_rollout(transformers_engine, data, rollout, tr
     assert run.rollout.run.generation.sequences == expected
 
 
-def test_the_budget_is_the_largest_that_fits_and_an_explicit_one_wins(transformers_engine):
-    run = fit(transformers_engine, data={"max_tokens_per_microbatch": 20}, max_steps=1)
-    trainer, policy = run.trainer, run.rollout.run.generation.policy
-    small, middle, large = (tokens_that_fit(trainer, policy, room * GIB, 1e6) for room in (0, 10, 100))
-    assert (small, large) == (512, 32768)
-    assert 7 * GIB < sum(pass_plan(trainer, policy, middle, 1e6).values()) < 8 * GIB
-    assert max(len(microbatch.input_ids) for microbatch in run.batches[0][1]) <= 20
-
-
 @pytest.mark.parametrize("width", [2, 4])
 @pytest.mark.parametrize("lora", [False, True])
 def test_activations_are_near_what_a_pass_keeps(width, lora):
@@ -106,9 +96,9 @@ def test_activations_are_near_what_a_pass_keeps(width, lora):
         return tensor
 
     with torch.autocast("cpu", enabled=width == 2):
-        measured = measured_bytes(model, tiny.CPU)
+        measured = measured_bytes(model, tiny.CPU).at_once(1, checkpointing=False)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda one: one):
             token_logprobs(model, microbatch)
     actual = sum(kept.values()) / len(microbatch.input_ids)
     assert actual < measured < 1.5 * actual
-    assert lora or estimated_bytes(model, width) == pytest.approx(measured, rel=0.3)
+    assert lora or estimated_bytes(model, width).at_once(1, checkpointing=False) == pytest.approx(measured, rel=0.3)

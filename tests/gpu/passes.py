@@ -11,7 +11,8 @@ from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.policy.fusion import fuse_head
 from lightning_rollout.policy.logprobs import padded_inputs
 from lightning_rollout.records import Completion, Sampling
-from lightning_rollout.training.memory_plan import choose_token_budget
+from lightning_rollout.training.budget import Demand
+from lightning_rollout.training.fitting import Fitting
 from lightning_rollout.training.policy import Policy
 from tests import tiny
 from tests.gpu import require
@@ -41,7 +42,10 @@ def readied(config):
     trainer.strategy.setup_optimizers(trainer)
     with without_checks_of_values():
         policy.ready(offload=False)
-    return module.model, trainer.optimizers[0], choose_token_budget(trainer, policy)
+    demand = Demand(
+        longest=700, certain=700, group=4300, max_tokens=None, offload_activations=None, context_parallel_size=1
+    )
+    return module.model, trainer.optimizers[0], Fitting(trainer, policy, demand).budget.tokens
 
 
 def count_passes(model, microbatches):

@@ -149,7 +149,7 @@ def run(overrides, steps, checkpoint=None):
     take_peak()
     with outside_agents(data.endpoint):
         trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
-    watcher.budget, watcher.sizes = data.coordinator.experience.max_tokens, rollout.engine.sizes
+    watcher.budget, watcher.sizes = rollout.run.fitting.budget.tokens, rollout.engine.sizes
     del trainer, model, data, rollout
     gc.collect()
     release_cached_memory(torch.device("cuda"))

@@ -28,6 +28,11 @@ CASES = [
     *(f"{name}+ppo" for name in RLHF),
     "fsdp2+dapo",
     *(f"{name}+{variant}" for variant in ("supervised", "hybrid") for name in ("ddp", *SHARDED)),
+    *(f"{name}-chunks+hybrid" for name in ("ddp", *SHARDED)),
+    *(f"{name}-chunks+ppo" for name in ("fsdp2", "zero3")),
+    *(f"fsdp2-shared+{variant}" for variant in ("ppo", "hybrid", "moe", "supervised")),
+    "ddp-shared+lora",
+    "zero3-shared",
 ]
 IN_BF16 = [f"{name}+bf16" for name in (*SHARDED, "zero1", "zero2")]
 IN_BF16 += ["ddp+8bit", "fsdp2+8bit"]

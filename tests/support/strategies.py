@@ -144,10 +144,14 @@ def started(engine, source, device=tiny.CPU, **options):
 
 
 def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options):
-    """A case is a strategy and perhaps a variant, as in "zero3+lora"."""
+    """A case is a strategy and perhaps a variant, as in "zero3+lora".
+
+    After the strategy, "-chunks" cuts every sequence, and "-shared" also has the ranks share each chunk.
+    """
     gaps = {}
     for case in cases:
         name, _, variant = case.partition("+")
+        name, _, cut = name.partition("-")
         ppo = make_algorithm("ppo", num_minibatches=2, beta=0.3, kl_target=0.01, kl_horizon=4, entropy_coef=0.05)
         rlhf = {
             "module": {"algorithm": ppo, "learning_rate": 0.3, "critic_learning_rate": 0.1},
@@ -168,11 +172,15 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
             "lora": {"module": {"peft_config": lora()}},
             "bf16": {"precision": "bf16-mixed", "max_steps": 1},
             "offload": {"rollout": {"offload": "all"}},
-            "moe": {"rollout": {"replay_routing": True}},
+            "moe": {"rollout": {"replay_routing": True}, "module": {"router_aux_loss_coef": 0.1}},
             "hybrid": {"data": {"max_tokens_per_microbatch": 300}},
             "supervised": {"data": with_supervised_rows(), "rollout": {"temperature": 0.8}},
             "resumed": {"ckpt_path": Path(name, "step=1.ckpt")},
         }[variant]
+        if cut:
+            options["data"] = options.get("data", {}) | {"max_tokens_per_microbatch": 6 if cut == "shared" else 12}
+        if cut == "shared":
+            options["rollout"] = options.get("rollout", {}) | {"context_parallel_size": 2}
         gaps[case] = train(name, engine, source, Path(case), device, devices, **options | trainer_options)
     return gaps
 
