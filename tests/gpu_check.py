@@ -17,12 +17,12 @@ import transformers
 from lightning_rollout import TransformersEngine, VLLMEngine
 from lightning_rollout.utils.memory import use_expandable_segments
 from tests import stub_gpu
-from tests.gpu import ON_THE_STUB, engines, example, gradients, optimizers, sharding, training, transport
+from tests.gpu import ON_THE_STUB, chunks, engines, example, gradients, optimizers, sharding, training, transport
 
 TORCH_CASES = ["ddp", "fsdp2", "fsdp", "fsdp2+resumed", "fsdp+resumed", "fsdp2+offload", "fsdp+offload"]
-TORCH_CASES += ["fsdp2+bf16", "fsdp+bf16", "fsdp2+lora", "fsdp+lora", "fsdp2+ppo"]
+TORCH_CASES += ["fsdp2+bf16", "fsdp+bf16", "fsdp2+lora", "fsdp+lora", "fsdp2+ppo", "fsdp2-shared"]
 ZERO_CASES = ["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "zero3+resumed", "zero3+offload"]
-ZERO_CASES += ["zero2+bf16", "zero3+bf16"]
+ZERO_CASES += ["zero2+bf16", "zero3+bf16", "zero3-chunks"]
 # Each with what it needs.
 CHECKS = {
     "transfer": (transport.check_transfer, ()),
@@ -37,6 +37,7 @@ CHECKS = {
         for kind in ("lfm2", "qwen3_5_text", "bamba")
     },
     "gradients-compiled": (partial(gradients.check_gradients, kind="qwen3", compiled=True), ()),
+    "chunks": (chunks.check_chunks, ("a GPU",)),
     "many-models": (gradients.check_many_models, ("a GPU",)),
     "hub-kernels": (gradients.check_hub_kernels, ("a GPU", "kernels")),
     "sleep-transformers": (partial(engines.check_sleep_and_sync, make_engine=TransformersEngine), ()),

@@ -20,7 +20,7 @@ JOBS = [
     (Machine(cards=2), ["tensor-parallel"]),
     (Machine(cards=2), ["zero"]),
     (Machine(), ["example", "adapter", "routing"]),
-    (Machine(), ["transfer", *GRADIENTS, "many-models", "hub-kernels"]),
+    (Machine(), ["transfer", *GRADIENTS, "chunks", "many-models", "hub-kernels"]),
     (Machine(), ["sleep-transformers", "learning-transformers", "accumulation", "offload"]),
     (Machine(cards=2), ["adamw-8bit", "adamw-8bit-ranks"]),
     (Machine("count"), ["launches", "syncs"]),

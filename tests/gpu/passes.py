@@ -1,6 +1,7 @@
 """What a training pass launches, waits for and holds, at a real model's size."""
 
 import random
+from dataclasses import replace
 
 import lightning as L
 import torch
@@ -10,7 +11,7 @@ from lightning_rollout import PolicyGradient, PolicyModule, token_logprobs
 from lightning_rollout.data.packing import Sample, pack
 from lightning_rollout.policy.fusion import fuse_head
 from lightning_rollout.policy.logprobs import padded_inputs
-from lightning_rollout.records import Completion, Sampling
+from lightning_rollout.records import Chunking, Completion, Sampling
 from lightning_rollout.training.budget import Demand
 from lightning_rollout.training.fitting import Fitting
 from lightning_rollout.training.policy import Policy
@@ -82,7 +83,9 @@ def check_syncs(device):
     mixture = AutoConfig.for_model("qwen3_moe", num_hidden_layers=2)  # two of Qwen3-30B-A3B's layers
     microbatches = pack(gsm8k_rollout(2), Sampling(512), 1.0, 4096)
     dense = count_passes(readied(config_of("HuggingFaceTB/SmolLM2-135M-Instruct"))[0], microbatches)
-    hybrid = count_passes(readied(tiny.make_model("qwen3_5_text", vocab_size=1000).config)[0], microbatches)
+    model = readied(tiny.make_model("qwen3_5_text", vocab_size=1000).config)[0]
+    hybrid = count_passes(model, microbatches)
+    chunked = count_passes(model, [replace(microbatches[0], chunking=Chunking(1024, offload=True))])
     model = readied(mixture)[0]
     experts = count_passes(model, microbatches)
     before = Counts.now()
@@ -91,7 +94,9 @@ def check_syncs(device):
     model.set_experts_implementation("grouped_mm")
     in_fp32 = count_passes(model, microbatches)
     finding = (
-        f"{dense.syncs} dense, {hybrid.syncs} hybrid, {experts.syncs} with experts, "
+        f"{dense.syncs} dense, {hybrid.syncs} hybrid, {chunked.syncs} in offloaded chunks, {experts.syncs} with experts, "
         f"{padding.syncs} for padded rows (fp32: {in_fp32.syncs})"
     )
-    return require(dense.syncs == hybrid.syncs == experts.syncs == padding.syncs == 0 < in_fp32.syncs, finding)
+    return require(
+        dense.syncs == hybrid.syncs == chunked.syncs == experts.syncs == padding.syncs == 0 < in_fp32.syncs, finding
+    )

@@ -179,8 +179,8 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
         }[variant]
         if cut:
             options["data"] = options.get("data", {}) | {"max_tokens_per_microbatch": 6 if cut == "shared" else 12}
-        if cut == "shared":
-            options["rollout"] = options.get("rollout", {}) | {"context_parallel_size": 2}
+            sharing = {"context_parallel_size": devices if cut == "shared" else 1, "offload_activations": True}
+            options["rollout"] = options.get("rollout", {}) | sharing
         gaps[case] = train(name, engine, source, Path(case), device, devices, **options | trainer_options)
     return gaps
 
