@@ -21,8 +21,9 @@ from tests.gpu import ON_THE_STUB, engines, example, gradients, sharding, traini
 
 TORCH_CASES = ["ddp", "fsdp2", "fsdp", "fsdp2+resumed", "fsdp+resumed", "fsdp2+offload", "fsdp+offload"]
 TORCH_CASES += ["fsdp2+bf16", "fsdp+bf16", "fsdp2+lora", "fsdp+lora", "fsdp2+ppo"]
+TORCH_CASES += ["fsdp2+dora"]
 ZERO_CASES = ["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "zero3+resumed", "zero3+offload"]
-ZERO_CASES += ["zero2+bf16", "zero3+bf16"]
+ZERO_CASES += ["zero2+bf16", "zero3+bf16", "zero3+dora"]
 # Each with what it needs.
 CHECKS = {
     "transfer": (transport.check_transfer, ()),
@@ -49,6 +50,7 @@ CHECKS = {
     "learning-vllm": (partial(training.check_learning, make_engine=VLLMEngine), ("vllm",)),
     "example": (example.check_example, ("vllm",)),
     "adapter": (example.check_adapter, ("vllm",)),
+    "qlora": (example.check_qlora, ("vllm", "bitsandbytes", "a GPU")),
     "routing": (example.check_routing, ("vllm", "a GPU")),
     "tensor-parallel": (example.check_tensor_parallel, ("vllm", "two GPUs")),
     "fp8": (engines.check_fp8, ("vllm", "a real GPU")),
@@ -57,13 +59,15 @@ CHECKS = {
 
 def counting_checks():
     """For the stub's mode "count". They need all of the `dev` extra."""
-    from tests.gpu import passes, recipes
+    from tests.gpu import large_adapters, passes, recipes
 
     return {
         "launches": (passes.check_launches, ()),
         "syncs": (passes.check_syncs, ()),
         **{f"fits-{name}": (partial(recipes.check_recipe, name=name), ()) for name in recipes.OVERRIDES},
         "fits-7b": (partial(recipes.check_recipe, name="gsm8k", one_of_eight=True), ()),
+        "fits-8b-qlora": (partial(large_adapters.check_fit, name="Qwen/Qwen3-8B", kind="qlora"), ()),
+        "fits-32b-lora": (partial(large_adapters.check_fit, name="Qwen/Qwen3-32B", kind="lora"), ()),
     }
 
 
@@ -77,7 +81,7 @@ def main(names):
     gpus = torch.cuda.device_count()
     device = torch.device("cuda:0" if gpus else "cpu")
     present = {"a GPU": gpus, "a real GPU": gpus and not ON_THE_STUB, "two GPUs": gpus > 1}
-    present |= {package: find_spec(package) for package in ("vllm", "deepspeed", "kernels")}
+    present |= {package: find_spec(package) for package in ("vllm", "deepspeed", "kernels", "bitsandbytes")}
     where = "THE STUB GPU" if ON_THE_STUB else torch.cuda.get_device_name() if gpus else "NO GPU: running on the CPU"
     print(f"{where}, torch {torch.__version__}")
     if gpus:

@@ -19,7 +19,7 @@ JOBS = [
     (Machine(), ["sleep-vllm", "learning-vllm"]),
     (Machine(cards=2), ["tensor-parallel"]),
     (Machine(cards=2), ["zero"]),
-    (Machine(), ["example", "adapter", "routing"]),
+    (Machine(), ["example", "adapter", "qlora", "routing"]),
     (Machine(), ["transfer", *GRADIENTS, "many-models", "hub-kernels"]),
     (Machine(), ["sleep-transformers", "learning-transformers", "accumulation", "offload"]),
     (Machine("count"), ["launches", "syncs"]),
@@ -27,7 +27,8 @@ JOBS = [
 RECIPES = "dapo_math gsm8k_lora 7b gsm8k calculator colours endpoint last_word ppo_sentiment recall".split()
 FIT_JOBS = [
     *((Machine("count"), [f"fits-{name}"]) for name in RECIPES),
-    *((Machine("count", gib=24), [f"fits-{name}"]) for name in ("gsm8k", "calculator")),
+    *((Machine("count", gib=24), [f"fits-{name}"]) for name in ("gsm8k", "calculator", "8b-qlora")),
+    (Machine("count"), ["fits-32b-lora"]),
 ]
 LONGEST_JOB = 1200  # seconds
 

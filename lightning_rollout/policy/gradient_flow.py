@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.peft import is_lora_weight
 from lightning_rollout.patches.torch import stands_for_no_backward
 from lightning_rollout.policy.layers import decoder_layers
 from lightning_rollout.policy.logprobs import in_place_of_head, model_inputs
@@ -47,7 +48,9 @@ def check_gradient_flow(model: nn.Module, microbatch: MicroBatch) -> None:
         if not _has_backward(output.grad_fn):
             refuse(f"through {names[layer]}")
         reached = _reached_from(output.grad_fn)
-        unreached.extend(module for node, module in reversed(outputs.items()) if node not in reached)
+        # DoRA also calls its factors for a length that is meant to get no gradient.
+        trained = {module for node, module in outputs.items() if node in reached and is_lora_weight(names[module])}
+        unreached.extend(one for node, one in reversed(outputs.items()) if node not in reached and one not in trained)
         outputs.clear()
 
     layers = [*decoder_layers(base).values(), *_outer_norms(base)]

@@ -22,7 +22,7 @@ from transformers import (
 from transformers.utils import cached_file
 
 from lightning_rollout.errors import InputError
-from lightning_rollout.patches.bitsandbytes import is_quantised
+from lightning_rollout.patches.bitsandbytes import is_quantised, keep_codes_in_order
 from lightning_rollout.policy.adapters import (
     adapter_configs,
     starts_from_whole_weights,
@@ -127,6 +127,7 @@ class ModelSource:
         """The model as it is, without the adapter of `peft_config`."""
         if not isinstance(self.model, str):
             remove_hub_kernels(self.model)
+            keep_codes_in_order(self.model)
             return self.model
         adapter = self._saved_adapter
         if adapter is not None:

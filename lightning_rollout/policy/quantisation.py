@@ -9,6 +9,7 @@ from torch import nn
 from lightning_rollout.errors import InputError
 from lightning_rollout.patches.bitsandbytes import is_quantised, keep_codes_in_order, quantise_shapes
 from lightning_rollout.policy.adapters import adapter_configs, leaves_base_alone
+from lightning_rollout.policy.split_loading import widen
 from lightning_rollout.weights.export import unwrap
 
 _BITSANDBYTES = "bitsandbytes"
@@ -22,6 +23,8 @@ def settings_of(quantization_config: Any) -> dict[str, Any]:
         settings = dict(quantization_config or {})
     else:
         settings = quantization_config.to_dict()
+        if getattr(quantization_config, "dequantize", False):  # which not every class lists
+            settings["dequantize"] = True
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         settings["quant_method"] = _BITSANDBYTES
     elif settings:
@@ -50,17 +53,13 @@ class Quantisation:
         self._check()
 
     @property
-    def applies(self) -> bool:
-        return bool(self._published) or self._method == _BITSANDBYTES
-
-    @property
     def can_be_split(self) -> bool:
         """Whether each weight is final when Transformers hands it over."""
         return self._method not in (_BITSANDBYTES, _COMPRESSED_TENSORS)
 
     def options(self, device: torch.device | None) -> dict[str, Any]:
         """For `from_pretrained`. Without a `device`, bitsandbytes takes the present GPU if there is one."""
-        if not self.applies:
+        if not self._published and self._method != _BITSANDBYTES:
             return {}
         from transformers.quantizers import AutoQuantizationConfig
 
@@ -77,15 +76,19 @@ class Quantisation:
 
     def finish(self, model: Any) -> Any:
         """Of what `from_pretrained` gave."""
-        if self._method == _BITSANDBYTES and self._stays_in_4_bits:
+        if self._stays_in_4_bits:
             keep_codes_in_order(model)
-        elif self._method == _BITSANDBYTES:
-            model.dequantize()
-        elif self._method == _COMPRESSED_TENSORS and self._published:
+        if self._stays_in_4_bits or not self._published:
+            return model
+        dtype = model.get_input_embeddings().weight.dtype
+        if self._method == _BITSANDBYTES:
+            model.dequantize(dtype)
+        elif self._method == _COMPRESSED_TENSORS:
             _forget_compression(model)
-        if self._published and not self._stays_in_4_bits:
-            model.requires_grad_(True)  # a quantiser freezes every weight
-        return model
+        for weight in model.parameters():
+            if dtype == torch.float32 and weight.dtype != dtype:  # MXFP4 always becomes bf16
+                widen(weight)
+        return model.requires_grad_(True)  # a quantiser freezes every weight
 
     def finish_shapes(self, model: Any) -> Any:
         """Of a model without weights, which then has the size that `finish` gives."""

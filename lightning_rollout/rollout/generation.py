@@ -63,7 +63,7 @@ class Generation:
         self.loop = self._cleanup.enter_context(closing(BackgroundLoop()))
         self.pool = Pool()
         context = self._context()
-        host = TrainerHost(trainer, policy.model, options.offload)
+        host = TrainerHost(trainer, policy.model, options.offload, options.engine.team_size)
         self.placement = self._cleanup.enter_context(closing(options.engine.place(host, self.pool, context)))
         with world(trainer).together():
             if self._collects:

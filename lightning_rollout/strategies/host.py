@@ -5,7 +5,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import nn
 
 from lightning_rollout.engines.protocols import Host
-from lightning_rollout.strategies.kinds import engine_dtype, uses_deepspeed, world
+from lightning_rollout.strategies.kinds import engine_dtype, shards_weights, uses_deepspeed, world
 from lightning_rollout.strategies.offload import (
     Offload,
     gradient_tensors,
@@ -14,23 +14,33 @@ from lightning_rollout.strategies.offload import (
     optimizer_tensors,
     weight_tensors,
 )
+from lightning_rollout.strategies.parking import ParkedBase
 from lightning_rollout.strategies.signals import stop_if_terminated
-from lightning_rollout.utils.memory import free_bytes, release_cached_memory
+from lightning_rollout.utils.memory import free_bytes, gibibytes, release_cached_memory
+from lightning_rollout.weights.export import Export
 
 _SLACK = 1 << 30  # for a reloading layer, and an engine's memory that no sleep frees
+_BESIDE_THE_CACHE = 5 << 30  # about what an engine needs for its context, its workspace and a margin
 
 
 class TrainerHost(Host):
-    """All ranks make it together. `offload` is the callback's: None, "optimizer" or "all"."""
+    """All ranks make it together.
 
-    def __init__(self, trainer: Trainer, model: nn.Module, offload: str | None) -> None:
+    Args:
+        offload: The callback's: None, "optimizer" or "all".
+        team_size: The devices of one engine.
+    """
+
+    def __init__(self, trainer: Trainer, model: nn.Module, offload: str | None, team_size: int = 1) -> None:
         self.model = model
         self.ranks = world(trainer)
         self.device = trainer.strategy.root_device
         self.dtype = engine_dtype(trainer)
         self._trainer = trainer
         self._offload = offload
+        self._team_size = team_size
         self._away = Offload(self.device)
+        self._base: ParkedBase | None = None  # if it leaves the device to the engine
 
     @property
     def version(self) -> int:
@@ -38,6 +48,8 @@ class TrainerHost(Host):
 
     def make_room_to_start(self) -> int:
         release_cached_memory(self.device)
+        self._base = self._base or self._base_to_park()
+        self._park_base()
         self._move_optimizer_out()
         self.make_room_to_generate()
         self._away.move_out(gradient_tensors(self._trainer))
@@ -47,6 +59,7 @@ class TrainerHost(Host):
 
     def make_room_to_wake(self, needed_bytes: int) -> None:
         on_gpu = self.device.type == "cuda"
+        self._park_base()
         if on_gpu:
             release_cached_memory(self.device)
         self._move_optimizer_out()
@@ -60,6 +73,8 @@ class TrainerHost(Host):
 
     def move_back(self) -> None:
         self._away.move_back()
+        if self._base:
+            self._base.move_back()
 
     def stop_if_terminated(self) -> None:
         stop_if_terminated(self._trainer)
@@ -69,6 +84,24 @@ class TrainerHost(Host):
 
     def warn(self, line: str) -> None:
         rank_zero_warn(line)
+
+    def _base_to_park(self) -> ParkedBase | None:
+        """By default it is parked if that more than doubles the room for the engine's KV cache."""
+        if self.device.type != "cuda" or self._offload == "optimizer" or shards_weights(self._trainer):
+            return None
+        base = ParkedBase(self._trainer.lightning_module, self.device)
+        engine_bytes = Export(self.model, self.device).size(self.dtype) / self._team_size
+        room = free_bytes(self.device) - engine_bytes - _BESIDE_THE_CACHE
+        if not base.nbytes or not (self._offload == "all" or room < base.nbytes):
+            return None
+        self.info(
+            f"The frozen base ({gibibytes(base.nbytes)}) waits in host memory while the engine is awake (`offload`)."
+        )
+        return base
+
+    def _park_base(self) -> None:
+        if self._base:
+            self._base.move_out()
 
     def _move_optimizer_out(self) -> None:
         if self._offload:

@@ -10,6 +10,7 @@ from torch import nn
 from lightning_rollout.algorithms import PolicyGradient
 from lightning_rollout.data.keys import digest
 from lightning_rollout.errors import InputError
+from lightning_rollout.policy.adapters import adapter_configs
 from lightning_rollout.policy.fingerprint import vocabulary_digest
 from lightning_rollout.policy.quantisation import settings_of
 from lightning_rollout.utils.plain_data import describe, is_plain
@@ -27,8 +28,8 @@ def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     options = dict(arguments["model_init_kwargs"] or {})
     if isinstance(model, nn.Module):
         stored["model"] = unwrap(model).name_or_path or model
-        if adapter := getattr(peel(model), "active_peft_config", None):
-            stored["peft_config"] = adapter
+        if adapters := adapter_configs(model):
+            stored["peft_config"] = getattr(peel(model), "active_peft_config", adapters[0])
         if quantisation := getattr(unwrap(model).config, "quantization_config", None):
             options["quantization_config"] = quantisation
     if type(algorithm) is PolicyGradient:

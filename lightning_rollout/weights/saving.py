@@ -43,7 +43,7 @@ def save_model(model: nn.Module, folder: Path, device: torch.device, writes: boo
     if adapted:
         shards = (
             export.layout.shard(_without_wrappers(name), one, one.dtype)
-            for name, one in model.named_parameters()
+            for name, one in model.named_parameters(remove_duplicate=False)
             if is_adapter_weight(name) or name.endswith("bias")
         )
         state = _gathered(shards, export.layout.group, device, folder if writes else None)

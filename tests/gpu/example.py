@@ -16,10 +16,12 @@ import lightning as L
 import torch
 from peft import LoraConfig
 from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast
 
 from lightning_rollout import VLLMEngine, token_logprobs
 from lightning_rollout.data.packing import Sample, pack
+from lightning_rollout.engines.weight_sync import WeightSync
+from lightning_rollout.patches.bitsandbytes import is_quantised
 from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.records import Sampling
 from lightning_rollout.weights.export import Export
@@ -114,6 +116,27 @@ def check_adapter(device):
         with mock.patch.object(Export, "adapter_weights", autospec=True, side_effect=Export.adapter_weights) as sent:
             finding = follows(run_example("peft_config=lora", lora=lora))
     require(sent.called or device.type == "cpu", "the adapter was merged, and not served")
+    return finding
+
+
+def check_qlora(device):
+    """The engine gets the dequantised base, from host memory, and serves the adapter."""
+
+    def noting(sync, model, process):
+        places.update(weight.device.type for weight in model.parameters() if not weight.requires_grad)
+        send(sync, model, process)
+
+    places = set()
+    send = WeightSync.send
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), mock.patch.object(WeightSync, "send", noting):
+        prepare_folder("qwen2")
+        lora = LoraConfig(r=8, lora_alpha=128, target_modules="all-linear")
+        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16")
+        module = "peft_config=lora, model_init_kwargs={'quantization_config': nf4}"
+        run = run_example(module, "offload='all'", lora=lora, nf4=nf4)
+        finding = follows(run)
+    require(any(map(is_quantised, run.module.parameters())), "the base was not quantised")
+    require(places == {"cpu"}, f"the base was on {places} during a sync")
     return finding
 
 

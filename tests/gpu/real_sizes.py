@@ -19,6 +19,8 @@ SHAPES = {
     "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", 151936, 1536, 8960, 28, 12, 2),
     "Qwen/Qwen2.5-3B-Instruct": ("qwen2", 151936, 2048, 11008, 36, 16, 2),
     "Qwen/Qwen2.5-7B-Instruct": ("qwen2", 152064, 3584, 18944, 28, 28, 4),
+    "Qwen/Qwen3-8B": ("qwen3", 151936, 4096, 12288, 36, 32, 8),
+    "Qwen/Qwen3-32B": ("qwen3", 151936, 5120, 25600, 64, 64, 8),
 }
 
 
@@ -26,7 +28,8 @@ def config_of(name):
     kind, *sizes = SHAPES[name]
     settings = dict(zip(_SIZES, sizes, strict=True)) | {"bos_token_id": None, "eos_token_id": 1}
     context = 8192 if kind == "llama" else 32768
-    return AutoConfig.for_model(kind, **settings, tie_word_embeddings="7B" not in name, max_position_embeddings=context)
+    tied = settings["hidden_size"] < 3584
+    return AutoConfig.for_model(kind, **settings, tie_word_embeddings=tied, max_position_embeddings=context)
 
 
 def save_empty_model(folder, config, loader, dtype=torch.float32):

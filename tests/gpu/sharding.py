@@ -20,7 +20,7 @@ def check_strategies(device, cases):
     The control is a run with another seed.
     """
     ranks = min(2, torch.cuda.device_count()) if device.type == "cuda" else 2
-    variants = {case.partition("+")[2] for case in cases} & {"lora", "bf16", "ppo"}
+    variants = {case.partition("+")[2] for case in cases} & {"lora", "dora", "bf16", "ppo"}
     alone = ["one", "one+reseeded", *(f"one+{variant}" for variant in sorted(variants))]
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         strategies.save_model("llama")

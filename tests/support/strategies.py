@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from lightning_rollout import ExportModel, PolicyModule, Supervised, make_algorithm
 from tests import tiny
 from tests.runs import fit
+from tests.support.adapters import NF4, all_linear, dora_with_copies
 
 GAP = "sampling/sampling_logp_difference/mean"
 
@@ -158,6 +159,10 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
             "": {},
             "reseeded": {"rollout": {"seed": 1}},
             "lora": {"module": {"peft_config": lora()}},
+            "lora_resumed": {"module": {"peft_config": lora()}, "ckpt_path": Path(f"{name}+lora", "step=1.ckpt")},
+            "dora": {"module": {"peft_config": dora_with_copies(), "algorithm": make_algorithm("grpo", beta=0.3)}},
+            "qlora": {"module": {"peft_config": lora(), "model_init_kwargs": {"quantization_config": NF4}}},
+            "lora_moe": {"module": {"peft_config": all_linear()}, "rollout": {"replay_routing": True}},
             "bf16": {"precision": "bf16-mixed", "max_steps": 1},
             "offload": {"rollout": {"offload": "all"}},
             "moe": {"rollout": {"replay_routing": True}},
@@ -177,7 +182,8 @@ def flat_weights(folder):
 def error_against_one_process(folder, case):
     """Between what the two runs added to the weights."""
     variant = case.partition("+")[2]
-    start = flat_weights(folder / (variant if variant in ("moe", "hybrid") else "llama"))
-    has_own_baseline = variant in ("lora", "moe", "hybrid", "bf16", "ppo", "dapo", "supervised")
+    source = {"moe": "moe", "lora_moe": "moe", "hybrid": "hybrid"}.get(variant, "llama")
+    start = flat_weights(folder / source)
+    has_own_baseline = variant not in ("", "reseeded", "offload", "resumed")
     runs = (case, f"one+{variant}" if has_own_baseline else "one")
     return tiny.relative_error(*(flat_weights(folder / run / "model") - start for run in runs))

@@ -11,6 +11,7 @@ SHIMS = {
     "compute": {
         "torch": "aten:compute_on_cpu",
         "torch.distributed": "collectives:use_gloo_for_nccl",
+        "bitsandbytes._ops": "bitsandbytes:use_torch_kernels",
         "deepspeed.comm.torch": "collectives:treat_gloo_as_nccl",
         "triton.runtime.interpreter": "interpreter:complete",
         "torch._inductor.choices": "inductor:use_large_tiles",
