@@ -30,7 +30,6 @@ from lightning_rollout.training.optimizers import (
     require_setting,
     users_optimizer,
 )
-from lightning_rollout.weights.export import unwrap
 
 _LEARNING_RATE = 1e-6
 _SCHEDULES = {
@@ -54,7 +53,7 @@ def _critic_source(policy: ModelSource, critic: Any) -> ModelSource | None:
 def _tokenizer(given: Any, policy: ModelSource) -> Any:
     if not (given is None or isinstance(given, str | os.PathLike | dict)):
         return given
-    own = policy.model if isinstance(policy.model, str) else unwrap(policy.model).name_or_path
+    own = policy.tokenizer_name()
     name = given["name"] if isinstance(given, dict) else given
     loaded = load_tokenizer(os.fspath(name or own), policy.options, policy.reads_images())
     if isinstance(given, dict) and tokenizer_digest(loaded) != given["digest"]:  # as a checkpoint has it
@@ -66,7 +65,7 @@ class PolicyModule(LazyModelModule):
     """Trains a Hugging Face causal language model on the batches of a RolloutDataModule.
 
     Args:
-        model: A hub name, a folder or a loaded model. The weights that train keep fp32's precision.
+        model: A hub name, a folder or a loaded model, also of an adapter. Weights that train keep fp32's precision.
         learning_rate: For AdamW.
         algorithm: A preset's name, the result of `make_algorithm`, or an object with `advantages` and `loss`.
         peft_config: A `peft.LoraConfig`, to train an adapter in place of the whole model.
@@ -130,7 +129,7 @@ class PolicyModule(LazyModelModule):
         source = model if isinstance(model, nn.Module) else os.fspath(model)
         policy = ModelSource(source, model_init_kwargs or {}, peft_config, bool(gradient_checkpointing))
         policy = replace(policy, may_train_in_half=optimizer == ADAMW_8BIT)
-        stored = stored_arguments(arguments)  # before PEFT fills its config in
+        stored = stored_arguments(arguments)
         # Taken before the policy gets its adapter or trains.
         needs_copy = settings.beta and settings.reference is None
         initial = policy.copy() if needs_copy and (peft_config is None or isinstance(source, str)) else None
@@ -198,6 +197,7 @@ class PolicyModule(LazyModelModule):
 
     @override
     def configure_model(self) -> None:
+        super().configure_model()
         if self.has_compact_optimizer:
             cast_for_compact_optimizer(self)
         shard_model(self)

@@ -20,9 +20,10 @@ from tests import stub_gpu
 from tests.gpu import ON_THE_STUB, chunks, engines, example, gradients, optimizers, sharding, training, transport
 
 TORCH_CASES = ["ddp", "fsdp2", "fsdp", "fsdp2+resumed", "fsdp+resumed", "fsdp2+offload", "fsdp+offload"]
-TORCH_CASES += ["fsdp2+bf16", "fsdp+bf16", "fsdp2+lora", "fsdp+lora", "fsdp2+ppo", "fsdp2-shared"]
+TORCH_CASES += ["fsdp2+bf16", "fsdp+bf16", "fsdp2+lora", "fsdp+lora", "fsdp2+ppo"]
+TORCH_CASES += ["fsdp2+dora", "fsdp2-shared"]
 ZERO_CASES = ["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "zero3+resumed", "zero3+offload"]
-ZERO_CASES += ["zero2+bf16", "zero3+bf16", "zero3-chunks"]
+ZERO_CASES += ["zero2+bf16", "zero3+bf16", "zero3+dora", "zero3-chunks"]
 # Each with what it needs.
 CHECKS = {
     "transfer": (transport.check_transfer, ()),
@@ -52,6 +53,7 @@ CHECKS = {
     "learning-vllm": (partial(training.check_learning, make_engine=VLLMEngine), ("vllm",)),
     "example": (example.check_example, ("vllm",)),
     "adapter": (example.check_adapter, ("vllm",)),
+    "qlora": (example.check_qlora, ("vllm", "bitsandbytes", "a GPU")),
     "routing": (example.check_routing, ("vllm", "a GPU")),
     "tensor-parallel": (example.check_tensor_parallel, ("vllm", "two GPUs")),
     "fp8": (engines.check_fp8, ("vllm", "a real GPU")),
@@ -60,7 +62,7 @@ CHECKS = {
 
 def counting_checks():
     """For the stub's mode "count". They need all of the `dev` extra."""
-    from tests.gpu import passes, recipes
+    from tests.gpu import large_adapters, passes, recipes
 
     return {
         "launches": (passes.check_launches, ()),
@@ -68,6 +70,8 @@ def counting_checks():
         **{f"fits-{name}": (partial(recipes.check_recipe, name=name), ()) for name in recipes.OVERRIDES},
         "fits-7b": (partial(recipes.check_recipe, name="gsm8k", one_of_eight=True), ()),
         "fits-7b-8bit": (partial(recipes.check_recipe, name="gsm8k", changes=recipes.FULL_7B), ()),
+        "fits-8b-qlora": (partial(large_adapters.check_fit, name="Qwen/Qwen3-8B", kind="qlora"), ()),
+        "fits-32b-lora": (partial(large_adapters.check_fit, name="Qwen/Qwen3-32B", kind="lora"), ()),
     }
 
 

@@ -115,8 +115,8 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
                 parameter.data = parameter.data.to(half or torch.float32)
         deepspeed.zero.Init(module=unit, config_dict_or_path=strategy.config, remote_device=strategy.remote_device)
         # A layer is gathered whole and once, however often its parts are called on this rank, and in whatever order.
-        for layer in decoder_layers(unit).values():
-            deepspeed.utils.set_z3_leaf_module(layer, True)
+        for module in (*decoder_layers(unit).values(), *filter(reads_childrens_weights, unit.modules())):
+            deepspeed.utils.set_z3_leaf_module(module, True)
         return unit
 
     return shard

@@ -94,8 +94,8 @@ def check_syncs(device):
     model.set_experts_implementation("grouped_mm")
     in_fp32 = count_passes(model, microbatches)
     finding = (
-        f"{dense.syncs} dense, {hybrid.syncs} hybrid, {chunked.syncs} in offloaded chunks, {experts.syncs} with experts, "
-        f"{padding.syncs} for padded rows (fp32: {in_fp32.syncs})"
+        f"{dense.syncs} dense, {hybrid.syncs} hybrid, {chunked.syncs} in offloaded chunks, "
+        f"{experts.syncs} with experts, {padding.syncs} for padded rows (fp32: {in_fp32.syncs})"
     )
     return require(
         dense.syncs == hybrid.syncs == chunked.syncs == experts.syncs == padding.syncs == 0 < in_fp32.syncs, finding
