@@ -61,7 +61,8 @@ class RolloutCallback(Callback):
         max_failure_ratio: The run stops when more than this share of episodes, tool calls or a reward's calls fail.
         max_logprob_gap: The mean gap between engine and trainer logprobs that stops the run.
         log_completions_every_n_steps: For loggers that take tables. 0 is never.
-        offload: What leaves the GPU while the engine is awake: "optimizer" for its state, or "all" for the weights too.
+        offload: What leaves the GPU while the engine is awake: None, "optimizer" for its state, or "all" for the
+            weights too. By default, what the engine needs the room of.
         offload_activations: Whether they wait in host memory for the backward pass. By default, only if they must.
         context_parallel_size: So many neighbouring ranks share each micro-batch: see docs/long-context.md.
         replay_routing: A mixture of experts trains through the experts that the engine chose.
@@ -109,7 +110,7 @@ class RolloutCallback(Callback):
         max_failure_ratio: float = 0.5,
         max_logprob_gap: float | None = 0.25,
         log_completions_every_n_steps: int = 10,
-        offload: str | None = None,
+        offload: str | None = "auto",
         offload_activations: bool | None = None,
         context_parallel_size: int = 1,
         replay_routing: bool = False,

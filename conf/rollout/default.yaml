@@ -31,7 +31,7 @@ reward_workers: null
 max_failure_ratio: 0.5
 max_logprob_gap: 0.25
 log_completions_every_n_steps: 10
-offload: null
+offload: auto
 offload_activations: null
 context_parallel_size: 1
 replay_routing: false

@@ -12,7 +12,7 @@ from lightning_rollout.utils.memory import available_host_bytes
 from lightning_rollout.weights.export import Export, unwrap
 from lightning_rollout.weights.staging import BUFFERS
 
-STAYS_WHILE_GENERATING = {None: ("weights", "optimizer", "reference"), "optimizer": ("weights",), "all": ()}
+STAYS_WHILE_GENERATING = {None: ("weights", "optimizer", "reference"), "optimizer": ("weights",), "all": (), "auto": ()}
 
 
 def trainer_plan(run: Run) -> Plan:

@@ -9,13 +9,14 @@ from lightning.pytorch import Trainer
 
 from lightning_rollout.engines.pool import Pool
 from lightning_rollout.engines.protocols import Placement
+from lightning_rollout.policy.activations import estimated_bytes
 from lightning_rollout.rewards.model import RewardModel
 from lightning_rollout.rollout.collector import Collector, Order
 from lightning_rollout.rollout.options import RolloutOptions
 from lightning_rollout.rollout.wake import Wake
 from lightning_rollout.services import RunContext, Service
-from lightning_rollout.strategies.host import TrainerHost
-from lightning_rollout.strategies.kinds import local_log_dir, world
+from lightning_rollout.strategies.host import EngineDemand, TrainerHost
+from lightning_rollout.strategies.kinds import engine_dtype, local_log_dir, world
 from lightning_rollout.strategies.signals import Handlers, take_over_signals, users_handlers
 from lightning_rollout.training.fitting import Fitting
 from lightning_rollout.training.policy import Policy
@@ -66,14 +67,14 @@ class Generation:
         trainer, policy, options = self._trainer, self.policy, self._options
         if trainer.state.fn == "fit":
             self.lightnings_handlers = take_over_signals(trainer, self._users_handlers)
-        policy.ready(bool(options.offload))
+        policy.ready(options.offloads_frozen_models)
         self._place_reward_models()
         if trainer.state.fn == "fit":
             self._fitting.refuse_what_cannot_fit()
         self.loop = self._cleanup.enter_context(closing(BackgroundLoop()))
         self.pool = Pool()
         context = self._context()
-        host = TrainerHost(trainer, policy.model, options.offload, options.engine.team_size)
+        host = TrainerHost(trainer, policy.model, options.offload, self._engine_demand())
         self.placement = self._cleanup.enter_context(closing(options.engine.place(host, self.pool, context)))
         with world(trainer).together():
             if self._collects:
@@ -120,6 +121,12 @@ class Generation:
         """Whether any prompts fall to this rank."""
         return bool(self.placement.own_share(list(range(self._trainer.world_size))))
 
+    def _engine_demand(self) -> EngineDemand:
+        """A model with recurrent layers counts as if all its layers kept keys and values."""
+        team = self._options.engine.team_size
+        token = estimated_bytes(self.policy.model, engine_dtype(self._trainer).itemsize)
+        return EngineDemand(team, self.sequences, self.max_model_len * token.keys / team)
+
     def _context(self) -> RunContext:
         strategy = self._trainer.strategy
         return RunContext(
@@ -142,7 +149,7 @@ class Generation:
         device = self._trainer.strategy.root_device
         funcs = [reward.func for reward in self._options.scorer.rewards]
         for model in {func.model.to(device) for func in funcs if isinstance(func, RewardModel)}:
-            frozen = Frozen(model, device, bool(self._options.offload))
+            frozen = Frozen(model, device, self._options.offloads_frozen_models)
             self._cleanup.callback(frozen.close)
             self._reward_models.append(frozen)
 

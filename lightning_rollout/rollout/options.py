@@ -49,9 +49,14 @@ class RolloutOptions:
             raise InputError("`val_num_generations` above 1 needs a `val_temperature` above 0.")
         if self.prompts_ahead and not self.max_staleness:
             raise InputError("`prompts_ahead` needs a `max_staleness` above 0.")
-        if self.offload not in (None, "optimizer", "all"):
-            raise InputError(f"`offload` must be None, 'optimizer' or 'all', not {self.offload!r}.")
+        if self.offload not in ("auto", None, "optimizer", "all"):
+            raise InputError(f"`offload` must be 'auto', None, 'optimizer' or 'all', not {self.offload!r}.")
         if not isinstance(self.offload_activations, bool | None):
             raise InputError(f"`offload_activations` must be True, False or None, not {self.offload_activations!r}.")
         if self.group_transform is not None and not callable(self.group_transform):
             raise InputError(f"`group_transform` must be a function of a group, not {self.group_transform!r}.")
+
+    @property
+    def offloads_frozen_models(self) -> bool:
+        """Whether a reference and reward models are on the GPU only while they are used."""
+        return self.offload in ("optimizer", "all")

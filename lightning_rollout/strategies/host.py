@@ -1,5 +1,8 @@
 """The Trainer, as an engine's placement sees it."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
@@ -25,22 +28,23 @@ _SLACK = 1 << 30  # for a reloading layer, and an engine's memory that no sleep 
 _BESIDE_THE_CACHE = 5 << 30  # about what an engine needs for its context, its workspace and a margin
 
 
+class EngineDemand(NamedTuple):
+    devices: int  # of one engine
+    sequences: int  # at once
+    sequence_bytes: float  # in the KV cache on each device, for the longest
+
+
 class TrainerHost(Host):
-    """All ranks make it together.
+    """All ranks make it together. `offload` is the callback's: "auto", None, "optimizer" or "all"."""
 
-    Args:
-        offload: The callback's: None, "optimizer" or "all".
-        team_size: The devices of one engine.
-    """
-
-    def __init__(self, trainer: Trainer, model: nn.Module, offload: str | None, team_size: int = 1) -> None:
+    def __init__(self, trainer: Trainer, model: nn.Module, offload: str | None, engine: EngineDemand) -> None:
         self.model = model
         self.ranks = world(trainer)
         self.device = trainer.strategy.root_device
         self.dtype = engine_dtype(trainer)
         self._trainer = trainer
         self._offload = offload
-        self._team_size = team_size
+        self._engine = engine
         self._away = Offload(self.device)
         self._base: ParkedBase | None = None  # if it leaves the device to the engine
 
@@ -50,7 +54,8 @@ class TrainerHost(Host):
 
     def make_room_to_start(self) -> int:
         release_cached_memory(self.device)
-        self._base = self._base or self._base_to_park()
+        if self._base is None:
+            self._choose_what_leaves()
         self._park_base()
         self._move_optimizer_out()
         self.make_room_to_generate()
@@ -87,26 +92,50 @@ class TrainerHost(Host):
     def warn(self, line: str) -> None:
         rank_zero_warn(line)
 
-    def _base_to_park(self) -> ParkedBase | None:
-        """By default it is parked if that more than doubles the room for the engine's KV cache."""
-        if self.device.type != "cuda" or self._offload == "optimizer" or shards_weights(self._trainer):
-            return None
-        base = ParkedBase(self._trainer.lightning_module, self.device)
-        engine_bytes = Export(self.model, self.device).size(self.dtype) / self._team_size
-        room = free_bytes(self.device) - engine_bytes - _BESIDE_THE_CACHE
-        if not base.nbytes or not (self._offload == "all" or room < base.nbytes):
-            return None
-        self.info(
-            f"The frozen base ({gibibytes(base.nbytes)}) waits in host memory while the engine is awake (`offload`)."
-        )
-        return base
+    def _choose_what_leaves(self) -> None:
+        """Under "auto", a part leaves if the engine's KV cache is short of room, and that more than doubles it."""
+        is_auto = self._offload == "auto"
+        if is_auto:
+            self._offload = None
+        if self.device.type != "cuda":
+            return
+        trainer = self._trainer
+        base = ParkedBase(trainer.lightning_module, self.device)
+        base_bytes = 0 if shards_weights(trainer) else base.nbytes
+        if base_bytes and self._offload == "all":
+            self._base = base
+        if not is_auto:
+            return
+        engine_bytes = Export(self.model, self.device).size(self.dtype) / self._engine.devices
+        to_come = optimizer_bytes_to_come(trainer)
+        room = free_bytes(self.device) - to_come - engine_bytes - _BESIDE_THE_CACHE
+        wanted = self._engine.sequences * self._engine.sequence_bytes
+        state_bytes = to_come + self._bytes_here(optimizer_tensors(trainer))
+        leaving = {}
+        if base_bytes and room < min(wanted, base_bytes):
+            self._base = base
+            leaving["the frozen base"] = base_bytes
+            room += base_bytes
+        if state_bytes and room < min(wanted, state_bytes):
+            self._offload = "optimizer"
+            leaving["the optimizer's state"] = state_bytes
+            room += state_bytes
+        if room < self._engine.sequence_bytes and self._base is None:  # a last resort, since a reward may use them
+            self._offload = "all"
+            leaving["the weights"] = self._bytes_here(trainer.lightning_module.parameters())
+        if leaving:
+            parts = " and ".join(f"{name} ({gibibytes(size)})" for name, size in leaving.items())
+            self.info(f"While the engine is awake, host memory holds {parts} (`offload`).")
+
+    def _bytes_here(self, tensors: Iterable[Tensor]) -> int:
+        return sum(own.nbytes for own in map(local, tensors) if own.device == self.device)
 
     def _park_base(self) -> None:
         if self._base:
             self._base.move_out()
 
     def _move_optimizer_out(self) -> None:
-        if self._offload:
+        if self._offload in ("optimizer", "all"):
             self._away.move_out(optimizer_tensors(self._trainer))
 
 

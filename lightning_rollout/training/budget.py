@@ -144,6 +144,8 @@ class Planner:
             remedies.append("`offload_activations=True`")
         if not (policy.runs_in_chunks or policy.may_checkpoint or self._is_checkpointed):
             remedies.append("`gradient_checkpointing=True`")
+        if policy.reference and policy.reference.source:
+            remedies.append("`offload='optimizer'`, under which the reference leaves the GPU")
         remedies.append("a lower `max_prompt_length` or `max_completion_length`")
         remedies.append("`optimizer='adamw_8bit'`, LoRA or QLoRA")
         remedies.append("more GPUs under FSDP2, with `context_parallel_size` for long sequences")
