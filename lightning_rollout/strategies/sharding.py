@@ -14,6 +14,7 @@ from torch.distributed.fsdp.wrap import wrap
 
 from lightning_rollout.patches.deepspeed import is_partitioned
 from lightning_rollout.patches.lightning import attached_trainer
+from lightning_rollout.patches.peft import reads_childrens_weights
 from lightning_rollout.policy.layers import decoder_layers
 from lightning_rollout.policy.split_loading import assemble
 from lightning_rollout.strategies.kinds import shards_weights
