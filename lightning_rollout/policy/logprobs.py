@@ -72,15 +72,6 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
     return logprobs[:sampled]
 
 
-def _scored(
-    transform: LogitTransform, group: Any, hidden: Tensor, head: nn.Module, targets: Tensor, sampling: Sampling
-) -> tuple[Tensor, Tensor]:
-    """Ranks that share the micro-batch each score a part of its tokens."""
-    own = share_of(len(targets), group)
-    logprobs, entropy = head_logprobs(hidden[own], head, targets[own], transform, sampling)
-    return gather_shares(logprobs, 0, len(targets), group), gather_shares(entropy, 0, len(targets), group)
-
-
 def _policy_pass(
     model: nn.Module, microbatch: MicroBatch, inputs: Inputs, score: Callable[[nn.Module, Tensor], Tensor]
 ) -> Tensor:
@@ -91,11 +82,20 @@ def _policy_pass(
         return in_place_of_head(model, inputs, score)
     with router_loss.recording(base) as calls:
         logprobs = in_place_of_head(model, inputs, score)
-    if inputs.walk:
-        calls = {router: inputs.walk.of_all_ranks(by_chunk) for router, by_chunk in calls.items()}
     rows = None if uses_trees(model) else len(inputs.arguments["input_ids"])
-    microbatch.router_loss = router_loss.imbalance(setting, calls, microbatch, inputs.sources, rows)
+    by_chunk = router_loss.usage(setting, calls)
+    usage = inputs.walk.joined(by_chunk) if inputs.walk else by_chunk[0]
+    microbatch.router_loss = router_loss.imbalance(usage, microbatch, inputs.sources, rows)
     return logprobs
+
+
+def _scored(
+    transform: LogitTransform, group: Any, hidden: Tensor, head: nn.Module, targets: Tensor, sampling: Sampling
+) -> tuple[Tensor, Tensor]:
+    """Ranks that share the micro-batch each score a part of its tokens."""
+    own = share_of(len(targets), group)
+    logprobs, entropy = head_logprobs(hidden[own], head, targets[own], transform, sampling)
+    return gather_shares(logprobs, 0, len(targets), group), gather_shares(entropy, 0, len(targets), group)
 
 
 def _score_with_supervised(
