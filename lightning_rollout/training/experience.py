@@ -74,6 +74,7 @@ class ExperienceMaker:
         if not self.algorithm.advantages_are_final:
             self._estimate_advantages([group for part in traced for group in part])
             copy_from_traces(microbatches, pieces)
+            self._packer.share_credit(microbatches)
         if self.algorithm.kl_target:
             packed = [piece.trace for piece in pieces if piece.tokens.start == 0]
             self._adapt_kl_coef(packed, self.algorithm.kl_target)

@@ -1,13 +1,16 @@
 """Packs a rank's samples within the budget, into as many micro-batches as every other rank has."""
 
+from dataclasses import replace
+
 from lightning.pytorch import Trainer
 
 from lightning_rollout.data.packing import Sample, filler, pack
 from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.policy.segments import SCAN_CHUNK
-from lightning_rollout.records import MicroBatch, Sampling
+from lightning_rollout.records import NO_ENGINE, MicroBatch, Sampling
 from lightning_rollout.strategies.kinds import world
 from lightning_rollout.training.fitting import Fitting
+from lightning_rollout.training.pieces import credit_fields
 from lightning_rollout.training.policy import Policy
 from lightning_rollout.utils.ranks import Ranks
 
@@ -55,6 +58,16 @@ class Packer:
                 microbatch.images = []
         return microbatches
 
+    def share_credit(self, microbatches: list[MicroBatch]) -> None:
+        """Under context parallelism, each rank has given credit to its own samples, and zeros to its neighbours'."""
+        team = Ranks.in_teams(self._team_size)
+        if team.size == 1:
+            return
+        own = [{field: getattr(one, field) for field in credit_fields(one)} for one in microbatches]
+        for microbatch, *by_rank in zip(microbatches, *team.gather(own), strict=True):
+            for field in credit_fields(microbatch):
+                setattr(microbatch, field, sum(credit[field] for credit in by_rank))
+
     @property
     def _is_padded(self) -> bool:
         return not all(uses_trees(model) for model in self._policy.models)
@@ -75,10 +88,10 @@ class Packer:
         return None
 
     def _of_the_team(self, samples: list[Sample]) -> list[Sample]:
-        """Under context parallelism, neighbours hold all of each other's. A sample has a number only on its own."""
+        """Under context parallelism, neighbours hold all of each other's."""
         team = Ranks.in_teams(self._team_size)
         return [
-            sample if rank == team.rank else sample._replace(number=-1)
+            sample if rank == team.rank else _borrowed(sample)
             for rank, own in enumerate(team.gather(samples))
             for sample in own
         ]
@@ -93,3 +106,8 @@ class Packer:
         for microbatch, *sizes in zip(microbatches, *world(self._trainer).gather(own), strict=True):
             if always or max(sizes) > budget.tokens:
                 microbatch.chunking = budget.chunking
+
+
+def _borrowed(sample: Sample) -> Sample:
+    """Only its own rank gives it credit, and counts it in the logprob check."""
+    return sample._replace(number=-1, turns=[replace(turn, engine=NO_ENGINE) for turn in sample.turns])

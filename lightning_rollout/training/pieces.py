@@ -30,13 +30,14 @@ def copy_to_traces(microbatches: list[MicroBatch], pieces: list[Piece]) -> None:
                 trace.tokens[field][tokens] = part
 
 
+def credit_fields(microbatch: MicroBatch) -> list[str]:
+    return ["rewards", "advantages"] if microbatch.values is None else ["rewards", "advantages", "returns"]
+
+
 def copy_from_traces(microbatches: list[MicroBatch], pieces: list[Piece]) -> None:
     """Gives each micro-batch its tokens' credit. Those that are not trained on get zeros."""
     for microbatch in microbatches:
-        fields = ["rewards", "advantages"]
-        if microbatch.values is not None:
-            fields.append("returns")
-        for field in fields:
+        for field in credit_fields(microbatch):
             values = torch.zeros_like(microbatch.advantages)
             for (trace, tokens), part in _by_piece(values, microbatch, pieces):
                 if field in trace.tokens:

@@ -76,6 +76,25 @@ def test_a_replaced_forward_runs_inside_checkpointing_and_on_a_copys_own_layer(c
     assert calls == [model.model.layers[0]] * (2 if checkpointed else 1)
 
 
+@pytest.mark.parametrize("replaced_before", [False, True])
+def test_for_a_while_a_layer_has_another_forward_that_is_not_checkpointed(replaced_before):
+    def counted(*args, **kwargs):
+        calls.append(1)
+        return plain(*args, **kwargs)
+
+    model = tiny.make_model().train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    layer = model.model.layers[0]
+    if replaced_before:
+        patches.replace_forward(layer, forward)
+    plain, calls = layer.forward, []
+    layer.self_attn.register_forward_pre_hook(lambda *_: calls.append(2))
+    with patches.not_checkpointed(layer), patches.forward_replaced(layer, counted):
+        model(torch.tensor([[5, 6, 7]]), use_cache=False).logits.sum().backward()
+    assert calls == [1, 2]
+    assert layer.gradient_checkpointing and layer.forward == plain
+
+
 def test_eager_attention_is_the_one_that_applies_sinks():
     attention = tiny.make_model("gpt_oss").model.layers[0].self_attn
     torch.nn.init.zeros_(attention.sinks)
