@@ -58,7 +58,7 @@ def save_model(
     if adapted:
         shards = (
             export.layout.shard(_without_wrappers(name), one, one.dtype)
-            for name, one in model.named_parameters()
+            for name, one in model.named_parameters(remove_duplicate=False)
             if is_adapter_weight(name) or name.endswith("bias")
         )
         state = dict(_gathered(shards, export.layout.group, device, writes))
