@@ -79,7 +79,7 @@ class PolicyModule(LazyModelModule):
         gradient_checkpointing: Recomputes activations in the backward pass, to save memory. By default only on a
             GPU that needs it.
         compile_layers: Compiles the training pass, which takes a while at the first step.
-        router_aux_loss_coef: The weight of the loss that balances a mixture's experts: see docs/training.md.
+        router_aux_loss_coef: The weight of the loss that balances a mixture's experts: see docs/scaling.md.
         model_init_kwargs: For `from_pretrained`.
 
     Example::

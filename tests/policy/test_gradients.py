@@ -3,14 +3,13 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForImageTextToText
 
 from lightning_rollout import PolicyGradient, token_logprobs
 from lightning_rollout.data.packing import filler, pack
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import head, prepare
 from lightning_rollout.policy.logprobs import uses_trees
-from lightning_rollout.records import Completion, Images, Sampling
+from lightning_rollout.records import Sampling
 from tests import tiny
 from tests.tiny import CPU
 
@@ -80,47 +79,6 @@ def test_a_model_with_trees_still_generates_as_before():
     ids = torch.randint(2, tiny.VOCABULARY, (2, 12))
     arguments = {"attention_mask": torch.tensor([[0] * 4 + [1] * 8, [1] * 12]), "max_new_tokens": 8, "pad_token_id": 1}
     assert torch.equal(policy.generate(ids, **arguments), reference.generate(ids, **arguments))
-
-
-class OneImage:
-    """In place of a processor: the tokens and the arguments for one blank image."""
-
-    token_id = 60
-
-    def __init__(self, tokens, **arguments):
-        self._prompt, self._arguments = [7, 61, *[self.token_id] * tokens, 62, 8], arguments
-
-    def blank(self):
-        return Completion(self._prompt, [0], [0.0], "length", 0, images=Images((b"",), [], 2))
-
-    def arguments(self, files):
-        return self._arguments
-
-
-def seeing_model(kind):
-    """With weights of the usual size, for which the output hardly depends on positions."""
-    text = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
-    text |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
-    if kind == "gemma3":
-        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        vision |= {"image_size": 8, "patch_size": 2}
-        ids = {"image_token_index": 60, "boi_token_index": 61, "eoi_token_index": 62, "mm_tokens_per_image": 4}
-        image = OneImage(4, pixel_values=torch.ones(1, 3, 8, 8), token_type_ids=60)
-    else:
-        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
-        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
-        vision |= {"patch_size": 2, "fullatt_block_indexes": [0], "deepstack_visual_indexes": []}
-        ids = {"image_token_id": 60, "vision_start_token_id": 61, "vision_end_token_id": 62, "video_token_id": 63}
-        grid = torch.tensor([[1, 4, 4]])
-        image = OneImage(4, pixel_values=torch.ones(16, 24), image_grid_thw=grid, mm_token_type_ids=60)
-    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, **ids)
-    return AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16), image
-
-
-@pytest.mark.parametrize(("kind", "part"), [("qwen2_5_vl", "positions"), ("qwen3_vl", "positions"), ("gemma3", "mask")])
-def test_in_bf16_images_with_positions_or_a_mask_of_their_own_get_padded_rows(kind, part):
-    model, image = seeing_model(kind)
-    assert prepare.enable_trees(model, CPU, image) == f"trees would change its {part}" and not uses_trees(model)
 
 
 @pytest.mark.parametrize(("kind", "part"), [("llama", "positions"), ("gpt2", "embeddings")])

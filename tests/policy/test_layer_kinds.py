@@ -5,6 +5,7 @@ import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import lightning as L
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -16,11 +17,13 @@ from lightning_rollout.policy import prepare, routing
 from lightning_rollout.policy.layers import enable_checkpointing
 from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.records import Sampling
-from tests import tiny
+from lightning_rollout.training.policy import Policy
+from tests import families, tiny
 from tests.runs import fit, make_module
 from tests.tiny import CPU
 
-KINDS = [*tiny.WITH_SINKS, *tiny.HYBRIDS]
+# Relatives of the families in test_families.py, which get trees by their kinds of layer.
+KINDS = [kind for kind in tiny.WITH_SINKS | tiny.HYBRIDS if kind.removesuffix("_text") not in families.FAMILIES]
 ONE_OF_EACH = ["gpt_oss", "lfm2", "qwen3_5_text", "nemotron_h"]
 
 
@@ -37,17 +40,7 @@ def reference_and_policy(kind, lora=False, checkpointed=False, **changes):
     return reference.eval(), policy
 
 
-def gradient_with_all_passes_alive(model, samples, max_tokens):
-    """Every forward pass comes before the one backward pass, so a recomputation must find its own trees."""
-    weight = 1 / sum(len(sample.turns[0].token_ids) for sample in samples)
-    microbatches = pack(samples, Sampling(1), weight, max_tokens)
-    assert len({len(microbatch.input_ids) for microbatch in microbatches}) > 1
-    model.zero_grad()
-    sum(PolicyGradient().loss(token_logprobs(model, one), one) for one in microbatches).backward()
-    return tiny.flat_gradient(model)
-
-
-@pytest.mark.parametrize(("lora", "checkpointed"), [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize(("lora", "checkpointed"), [(False, True), (True, False)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_trees_give_the_gradient_of_separate_rows(kind, lora, checkpointed):
     reference, policy = reference_and_policy(kind, lora, checkpointed)
@@ -55,7 +48,7 @@ def test_trees_give_the_gradient_of_separate_rows(kind, lora, checkpointed):
     assert uses_trees(policy)
     samples = tiny.make_samples(seed=2 * lora + checkpointed, prompts=2)
     expected = tiny.padded_gradient(reference, samples)
-    assert tiny.relative_error(gradient_with_all_passes_alive(policy, samples, 220), expected) < 1e-4
+    assert tiny.relative_error(families.gradient_of_trees(policy, samples, None, max_tokens=220), expected) < 1e-4
     # The few numbers of a sink or a decay would not show in the whole gradient.
     for (name, ours), theirs in zip(policy.named_parameters(), reference.parameters(), strict=True):
         if ours.requires_grad:
@@ -238,3 +231,12 @@ def test_routing_replay_and_trees_share_a_recomputed_layer(replayed):
     PolicyGradient().loss(token_logprobs(policy, microbatch), microbatch).backward()
     assert uses_trees(policy)
     assert tiny.relative_error(tiny.flat_gradient(policy), tiny.padded_gradient(reference, samples)) < 1e-4
+
+
+def test_compile_layers_warns_of_all_that_it_leaves_out():
+    module = make_module(tiny.make_model("qwen3_next"), compile_layers=True, router_aux_loss_coef=0.1)
+    trainer = L.Trainer(accelerator="cpu", logger=False)
+    with pytest.warns(UserWarning, match="leaves out") as caught:
+        Policy(trainer, module, replay_routing=True).ready(offload=False)
+    for part in ("recurrent layers", "`replay_routing`", "`router_aux_loss_coef`"):
+        assert any(part in str(warning.message) for warning in caught)

@@ -51,6 +51,17 @@ def test_the_tower_trains_only_when_the_rows_have_images(source, seeing_engine, 
         assert optimized == set(optimizer.state)  # so DDP would wait for no gradient
 
 
+def test_a_run_on_text_resumes_and_its_checkpoint_loads(source, seeing_engine):
+    def module():
+        return PolicyModule(source, 1e-2, peft_config=LoraConfig(r=2, target_modules="all-linear"))
+
+    first = fit(seeing_engine, module(), TEXT, max_steps=1)
+    first.trainer.save_checkpoint("a.ckpt")
+    loaded = PolicyModule.load_from_checkpoint("a.ckpt")
+    torch.testing.assert_close(loaded.state_dict(), first.module.state_dict(), atol=0, rtol=0)
+    assert fit(seeing_engine, module(), TEXT, ckpt_path="a.ckpt").trainer.global_step == 2
+
+
 def test_a_workflows_images_train_the_tower(source, seeing_engine):
     async def workflow(row, generate):
         parts = [{"type": "image", "image": noise(0, (60, 60))}, {"type": "text", "text": row["prompt"]}]

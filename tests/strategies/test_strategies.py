@@ -63,7 +63,7 @@ def folder(tmp_path_factory):
         for source, kind, cases in (
             ("llama", "llama", ["one", "one+lora", "one+bf16", "one+8bit", "one+ppo", "one+dapo", "one+supervised"]),
             ("moe", "qwen3_moe", ["one+moe"]),
-            ("hybrid", "qwen3_5_text", ["one+hybrid"]),
+            ("hybrid", "qwen3_5", ["one+hybrid"]),
         ):
             strategies.save_model(source, kind)
             with started(TransformersEngine(), source, record_routing=source == "moe") as engine:

@@ -15,10 +15,10 @@ from torch.distributed.fsdp import (
     FullyShardedDataParallel,
     StateDictType,
 )
-from transformers import AutoModelForCausalLM
 
 from lightning_rollout import ExportModel, PolicyModule, Supervised, make_algorithm
-from tests import tiny
+from lightning_rollout.policy.loading import ModelSource
+from tests import families, tiny
 from tests.runs import fit
 from tests.support.adapters import NF4, all_linear, dora_with_copies
 
@@ -86,6 +86,10 @@ class ScaleSensitive(PolicyModule):
 
 def save_model(folder, kind="llama"):
     """In bf16, as published models are. The odd vocabulary does not split evenly between ranks."""
+    if kind in families.VISION:  # whose tower the rows of text leave without a gradient
+        families.make_model(kind).bfloat16().save_pretrained(folder)
+        families.make_tokenizer(kind).save_pretrained(folder)
+        return folder
     tiny.make_model(kind, vocab_size=tiny.VOCABULARY + 1).bfloat16().save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
     return folder
@@ -136,7 +140,7 @@ def train(name, engine, source, folder, device, devices, module=None, rollout=No
 
 
 def load(source):
-    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    return ModelSource(str(source)).read(split=False, dtype=torch.float32)
 
 
 def started(engine, source, device=tiny.CPU, **options):
