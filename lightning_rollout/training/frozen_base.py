@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from lightning_rollout.errors import InputError
+from lightning_rollout.patches.peft import is_adapter_weight
 from lightning_rollout.patches.torch import WRAPPED_AS
 from lightning_rollout.policy.adapters import keeps_its_base
 from lightning_rollout.policy.fingerprint import weight_digest
@@ -27,11 +28,12 @@ class FrozenBase:
                 self._digests |= {name: weight_digest(weight) for name, weight in _weights(model, prefix)}
 
     def left_out(self, module: nn.Module) -> set[str]:
+        """Not a frozen part of the adapter, which would start from other random values the next time."""
         return {
             name
             for prefix, model in _adapted_models(module)
             for name, weight in _weights(model, prefix)
-            if not weight.requires_grad and name in self._digests
+            if not weight.requires_grad and name in self._digests and not is_adapter_weight(name)
         }
 
     def among(self, keys: list[str], module: nn.Module) -> list[str]:
