@@ -14,6 +14,7 @@ from torch import distributed
 from typing_extensions import override
 
 from lightning_rollout.patches.lightning import attached_trainer
+from lightning_rollout.patches.peft import is_adapter_weight
 from lightning_rollout.patches.torch import NoticesConversion, own_modules
 from lightning_rollout.policy.adapters import adds_nothing_at_first, keeps_its_base
 from lightning_rollout.policy.fingerprint import Fingerprint, fingerprint
@@ -117,7 +118,9 @@ class LazyModelModule(NoticesConversion, LightningModule):
         if trainer is None or not self._frozen_base.left_out(self):
             return
         if isinstance(trainer.strategy, DeepSpeedStrategy) and all(map(keeps_its_base, self.children())):
-            trainer.strategy.exclude_frozen_parameters = True
+            # That would also leave out a frozen part of an adapter.
+            adapter = [weight for name, weight in self.named_parameters() if is_adapter_weight(name)]
+            trainer.strategy.exclude_frozen_parameters = all(weight.requires_grad for weight in adapter)
         if isinstance(trainer.strategy, ModelParallelStrategy):
             # It would ask a single file for every parameter. `on_load_checkpoint` compares the names instead.
             self.strict_loading = False

@@ -70,7 +70,10 @@ class Export:
             if first is not entry:
                 self.tied_names[first.name] = entry.name
         self._entries = list(entries.values())
-        self._adapted = {entry.name.removesuffix(".weight"): entry.loras for entry in self._entries if entry.loras}
+        adapted = {entry.name.removesuffix(".weight"): entry.loras for entry in self._entries if entry.loras}
+        # A frozen part of an adapter travels merged into the base. It may be on a vision tower, where vLLM serves none.
+        training = {name: loras for name, loras in adapted.items() if any(_trains(lora) for lora in loras)}
+        self._adapted = training or adapted
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -108,7 +111,8 @@ class Export:
         for entry, (name, _, own_dtype) in zip(self._entries, self.contents(dtype), strict=True):
             tensor = dequantised(entry.tensor) if is_quantised(entry.tensor) else entry.tensor
             shard = self.layout.shard(name, tensor, own_dtype)
-            yield with_adapters(shard, entry.loras, self.layout, self.device) if merged and entry.loras else shard
+            merges = entry.loras and (merged or name.removesuffix(".weight") not in self._adapted)
+            yield with_adapters(shard, entry.loras, self.layout, self.device) if merges else shard
 
     def adapter_weights(self, dtype: torch.dtype) -> Iterator[Shard]:
         """With each layer's scaling folded into its B."""
@@ -119,6 +123,10 @@ class Export:
 
     def _shape(self, tensor: Tensor) -> torch.Size:
         return unpacked_shape(tensor) if is_quantised(tensor) else self.layout.shape(tensor)
+
+
+def _trains(lora: Lora) -> bool:
+    return lora.down.requires_grad or lora.up.requires_grad
 
 
 def _walk(root: nn.Module) -> Iterator[_Entry]:

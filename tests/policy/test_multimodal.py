@@ -10,6 +10,7 @@ from lightning_rollout import PolicyModule, TransformersEngine, token_logprobs
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import image_layout, prepare, routing, towers
 from lightning_rollout.policy.logprobs import uses_trees
+from lightning_rollout.weights.export import Export, unwrap
 from tests import families, tiny
 from tests.runs import fit
 from tests.support.images import noise
@@ -60,6 +61,18 @@ def test_a_run_on_text_resumes_and_its_checkpoint_loads(source, seeing_engine):
     loaded = PolicyModule.load_from_checkpoint("a.ckpt")
     torch.testing.assert_close(loaded.state_dict(), first.module.state_dict(), atol=0, rtol=0)
     assert fit(seeing_engine, module(), TEXT, ckpt_path="a.ckpt").trainer.global_step == 2
+
+
+def test_a_frozen_towers_adapter_goes_with_the_base_so_that_vllm_can_serve_the_rest(source):
+    model = PolicyModule(source, peft_config=LoraConfig(r=2, target_modules="all-linear")).model
+    tiny.perturb(model)
+    towers.freeze_unused(unwrap(model), sees_images=False)
+    export = Export(model, CPU)
+    assert not any("visual" in name for name in export.adapter.layers)
+    base, merged = ({one.name: one.values for one in export.weights(torch.float32, flag)} for flag in (False, True))
+    assert {name for name in base if not torch.equal(base[name], merged[name])} == {
+        f"{name}.weight" for name in export.adapter.layers
+    }
 
 
 def test_a_workflows_images_train_the_tower(source, seeing_engine):
