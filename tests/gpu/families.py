@@ -1,18 +1,26 @@
 """vLLM follows the trainer, for each family of models. tests/family_sweep.py runs these."""
 
+import multiprocessing
+import pickle
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
 
 from lightning_rollout import VLLMEngine
+from lightning_rollout.engines.spec import ModelSpec
+from lightning_rollout.engines.vllm.names import VLLMNames
 from lightning_rollout.records import Sampling
+from lightning_rollout.weights.export import Export
 from tests import families, tiny
-from tests.gpu import require
+from tests.gpu import require, sending
+from tests.support import quick_vllm
 
 PROMPTS = [[tiny.BOS, *range(2, length)] for length in (4, 20, 60, 60)]
+# CUDA IPC needs a second process, which starts when it is first used.
+_TRAINER = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def processor_of(family):
@@ -34,6 +42,7 @@ def check_logprobs(device, family):
     gaps = []
     stale = []
     with closing(VLLMEngine(dtype="bfloat16", buffer_bytes=20_000, kv_cache_memory_bytes=1 << 27)) as engine:
+        engine.backend = quick_vllm.make_backend
         engine.start(model, 128, processor=processor_of(family), max_sequences=len(PROMPTS))
         for version in range(3):
             tiny.wake(engine, model, version)
@@ -49,9 +58,9 @@ def check_bits(device, family):
 
     The first sync goes through the loader, and the later ones through the load plan where there is one.
     """
-    from lightning_rollout.engines.spec import ModelSpec
     from lightning_rollout.engines.vllm.backend import engine_arguments
 
+    quick_vllm.inspect_models_here()
     model = families.make_model(family)
     perturb(model)
     other = families.make_model(family, seed=1)
@@ -60,11 +69,12 @@ def check_bits(device, family):
     options = VLLMEngine().backend_options(device)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
-        with _worker(engine_arguments(spec, options, folder)) as worker, _syncing(worker, spec) as sync:
-            first, stale, last = [sync(one.to(device)) for one in (model, other, model)]
+        with _worker(engine_arguments(spec, options, folder)) as worker:
+            sync = _connect(worker, spec)
+            first, stale, last = [sync(one) for one in (model, other, model)]
             is_planned = worker._rollout_plan is not None
         arguments = engine_arguments(spec, options | {"load_format": "safetensors"}, folder)
-        model.cpu().save_pretrained(folder)
+        model.save_pretrained(folder)
         with _worker(arguments) as worker:
             expected = _weights(worker)
     wrong = [name for name in expected for synced in (first, last) if not torch.equal(synced[name], expected[name])]
@@ -88,26 +98,20 @@ def _worker(arguments):
         cleanup_dist_env_and_memory()
 
 
-@contextmanager
-def _syncing(worker, spec):
-    """Yields a function that sends a model, and returns what the worker then holds."""
-    import pickle
-
-    from lightning_rollout.engines.vllm.names import VLLMNames
-    from lightning_rollout.weights.export import Export
-    from lightning_rollout.weights.staging import WeightSender
-
+def _connect(worker, spec):
+    """Returns a function that sends a model, and returns what the worker then holds."""
     address = worker.rollout_listen(pickle.dumps(VLLMNames(spec.model_class, spec.config)))
-    with closing(WeightSender(address, spec.device, 1 << 20)) as sender, ThreadPoolExecutor(1) as trainer:
-        worker.rollout_accept()
+    _TRAINER.submit(sending.connect, address, spec.device).result()
+    worker.rollout_accept()
 
-        def sync(model):
-            sending = trainer.submit(sender.send, Export(model, spec.device).weights(spec.dtype))
-            worker.rollout_load_weights()
-            sending.result()
-            return _weights(worker)
+    def sync(model):
+        shards = pickle.dumps(list(Export(model, tiny.CPU).weights(spec.dtype)))
+        sent = _TRAINER.submit(sending.send, address, shards, spec.device)
+        worker.rollout_load_weights()
+        sent.result()
+        return _weights(worker)
 
-        yield sync
+    return sync
 
 
 def _weights(worker):
