@@ -22,7 +22,6 @@ from lightning_rollout.training.arguments import require_stored, stored_argument
 from lightning_rollout.training.backward import accumulate_gradients
 from lightning_rollout.training.lazy_model import LazyModelModule
 from lightning_rollout.training.optimizers import OptimizerFactory, adamw, require_setting, users_optimizer
-from lightning_rollout.weights.export import unwrap
 
 _LEARNING_RATE = 1e-6
 _SCHEDULES = {
@@ -46,7 +45,7 @@ def _critic_source(policy: ModelSource, critic: Any) -> ModelSource | None:
 def _tokenizer(given: Any, policy: ModelSource) -> Any:
     if not (given is None or isinstance(given, str | os.PathLike | dict)):
         return given
-    own = policy.model if isinstance(policy.model, str) else unwrap(policy.model).name_or_path
+    own = policy.tokenizer_name()
     name = given["name"] if isinstance(given, dict) else given
     loaded = load_tokenizer(os.fspath(name or own), policy.options, policy.reads_images())
     if isinstance(given, dict) and tokenizer_digest(loaded) != given["digest"]:  # as a checkpoint has it
@@ -58,7 +57,7 @@ class PolicyModule(LazyModelModule):
     """Trains a Hugging Face causal language model on the batches of a RolloutDataModule.
 
     Args:
-        model: A hub name, a folder or a loaded model. The weights that train are kept in fp32.
+        model: A hub name, a folder or a loaded model, also of an adapter. The weights that train are kept in fp32.
         learning_rate: For AdamW.
         algorithm: A preset's name, the result of `make_algorithm`, or an object with `advantages` and `loss`.
         peft_config: A `peft.LoraConfig`, to train an adapter in place of the whole model.
@@ -71,6 +70,7 @@ class PolicyModule(LazyModelModule):
         warmup_steps: For the named schedules.
         gradient_checkpointing: Recomputes activations in the backward pass, to save memory.
         compile_layers: Compiles the training pass, which takes a while at the first step.
+        router_aux_loss_coef: The weight of the loss that balances a mixture's experts: see docs/training.md.
         model_init_kwargs: For `from_pretrained`.
 
     Example::
@@ -95,6 +95,7 @@ class PolicyModule(LazyModelModule):
         warmup_steps: int = 0,
         gradient_checkpointing: bool = False,
         compile_layers: bool = False,
+        router_aux_loss_coef: float = 0.0,
         model_init_kwargs: dict[str, Any] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
@@ -109,6 +110,7 @@ class PolicyModule(LazyModelModule):
         _require_rate("learning_rate", learning_rate)
         _require_rate("critic_learning_rate", critic_learning_rate or 0)
         _require_rate("weight_decay", weight_decay)
+        _require_rate("router_aux_loss_coef", router_aux_loss_coef)
         if optimizer is not None and not callable(optimizer):
             raise InputError(
                 "`optimizer` must be a function of the parameters, such as `partial(torch.optim.SGD, lr=1e-4)`, "
@@ -121,7 +123,7 @@ class PolicyModule(LazyModelModule):
         settings = settings_of(algorithm)
         source = model if isinstance(model, nn.Module) else os.fspath(model)
         policy = ModelSource(source, model_init_kwargs or {}, peft_config, gradient_checkpointing)
-        stored = stored_arguments(arguments)  # before PEFT fills its config in
+        stored = stored_arguments(arguments)
         # Taken before the policy gets its adapter or trains.
         needs_copy = settings.beta and settings.reference is None
         initial = policy.copy() if needs_copy and (peft_config is None or isinstance(source, str)) else None
@@ -130,6 +132,7 @@ class PolicyModule(LazyModelModule):
         self.initial = initial
         self.algorithm = algorithm
         self.compile_layers = compile_layers
+        self.router_aux_loss_coef = router_aux_loss_coef
         self._optimizer_factory = optimizer
         self.learning_rate = learning_rate
         self.critic_learning_rate = critic_learning_rate
@@ -186,6 +189,7 @@ class PolicyModule(LazyModelModule):
 
     @override
     def configure_model(self) -> None:
+        super().configure_model()
         shard_model(self)
 
     @override

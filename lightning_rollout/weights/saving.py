@@ -15,7 +15,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from lightning_rollout.errors import InputError
-from lightning_rollout.patches.peft import is_lora_weight
+from lightning_rollout.patches.peft import is_adapter_weight
 from lightning_rollout.patches.torch import WRAPPED_AS
 from lightning_rollout.weights.architecture import architecture
 from lightning_rollout.weights.export import Export, peel, unwrap
@@ -59,7 +59,7 @@ def save_model(
         shards = (
             export.layout.shard(_without_wrappers(name), one, one.dtype)
             for name, one in model.named_parameters()
-            if is_lora_weight(name) or name.endswith("bias")
+            if is_adapter_weight(name) or name.endswith("bias")
         )
         state = dict(_gathered(shards, export.layout.group, device, writes))
         if writes:
