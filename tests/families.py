@@ -26,7 +26,8 @@ _TEMPLATE = (
     "{% endfor %}{% endif %} </s> {% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 _DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
-_SHARED_EXPERTS = {
+_UNTIED = {"tie_word_embeddings": False}  # as they are published, and vLLM knows them no other way
+_SHARED_EXPERTS = _UNTIED | {
     "n_routed_experts": 4,
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
@@ -35,14 +36,14 @@ _SHARED_EXPERTS = {
     "n_group": 1,
     "topk_group": 1,
 }
-_LATENT_ATTENTION = {
+_LATENT_ATTENTION = {  # vLLM's kernels take only the published sizes
     "head_dim": ...,
     "num_key_value_heads": 2,
     "q_lora_rank": 32,
-    "kv_lora_rank": 32,
-    "qk_rope_head_dim": 32,
-    "qk_nope_head_dim": 32,
-    "v_head_dim": 32,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
 }
 _ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
 _INTERLEAVED = _ROPE | {"mrope_interleaved": True}
@@ -62,8 +63,8 @@ TEXT = {
     "qwen3_moe": {},
     "qwen3_5": _DELTA_NET
     | {"rope_parameters": _INTERLEAVED | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}},
-    "qwen3_next": _DELTA_NET,
-    "gpt_oss": {"head_dim": 64},
+    "qwen3_next": _DELTA_NET | _UNTIED,
+    "gpt_oss": _UNTIED | {"head_dim": 64},
     "gemma3": {"query_pre_attn_scalar": 32},
     "gemma4": {
         "num_hidden_layers": 4,
@@ -82,8 +83,8 @@ TEXT = {
     "deepseek_v3": _SHARED_EXPERTS | _LATENT_ATTENTION,
     "glm4_moe": _SHARED_EXPERTS,
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "lfm2": {"head_dim": ...},
-    "nemotron_h": {"mamba_head_dim": 32, "ssm_state_size": 32},
+    "lfm2": {"head_dim": ..., "conv_dim": 64, "block_dim": 64},
+    "nemotron_h": _UNTIED | {"mamba_head_dim": 32, "ssm_state_size": 32},
 }
 # For those that read images: the settings of the whole.
 VISION = {

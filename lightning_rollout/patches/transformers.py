@@ -157,8 +157,8 @@ def known_conversions(model: Any) -> list[Any]:
 
 
 def default_conversions(model: Any) -> list[Any]:
-    """Those that `save_pretrained` undoes for a model that was built from its config."""
-    return [conversion for conversion in known_conversions(model) if not isinstance(conversion, PrefixChange)]
+    """Those of a published checkpoint. A prefix of the whole model's is there only in that of a larger model."""
+    return [one for one in known_conversions(model) if one.scope_prefix or not isinstance(one, PrefixChange)]
 
 
 def used_conversions(model: Any) -> list[Any] | None:

@@ -18,7 +18,7 @@ class CheckpointNames:
 
     Args:
         model_class: With `config`, the model whose weights it converts.
-        conversions: Those to undo. By default, those that `save_pretrained` would for a new model.
+        conversions: Those to undo. By default, those of the architecture's published checkpoints.
     """
 
     def __init__(self, model_class: Any, config: Any, conversions: list[Any] | None = None) -> None:

@@ -61,11 +61,11 @@ def check_bits(device, family):
     from lightning_rollout.engines.vllm.backend import engine_arguments
 
     quick_vllm.inspect_models_here()
-    model = families.make_model(family)
+    model = families.make_model(family).bfloat16()
     perturb(model)
-    other = families.make_model(family, seed=1)
+    other = families.make_model(family, seed=1).bfloat16()
     perturb(other)
-    spec = ModelSpec.of(model.bfloat16(), device, torch.bfloat16, 128, False, processor_of(family))
+    spec = ModelSpec.of(model, device, torch.bfloat16, 128, False, processor_of(family))
     options = VLLMEngine().backend_options(device)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
@@ -74,7 +74,7 @@ def check_bits(device, family):
             first, stale, last = [sync(one) for one in (model, other, model)]
             is_planned = worker._rollout_plan is not None
         arguments = engine_arguments(spec, options | {"load_format": "safetensors"}, folder)
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=_as_published(model))
         with _worker(arguments) as worker:
             expected = _weights(worker)
     wrong = [name for name in expected for synced in (first, last) if not torch.equal(synced[name], expected[name])]
@@ -84,12 +84,19 @@ def check_bits(device, family):
     return f"{len(expected)} tensors, through the {'load plan' if is_planned else 'loader'}"
 
 
+def _as_published(model):
+    """Transformers saves a new Gemma 3 without a prefix that the published ones have, and vLLM needs."""
+    prefix = "vision_tower.vision_model." if model.config.model_type == "gemma3" else "vision_tower."
+    return {name.replace("vision_tower.", prefix): tensor for name, tensor in model.state_dict().items()}
+
+
 @contextmanager
 def _worker(arguments):
     """In this process, with its model built and never run: most of these models' kernels have no stand-in."""
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
+    arguments.attention_backend = None  # the stub's choice has no latent attention
     executor = UniProcExecutor(arguments.create_engine_config())
     try:
         yield executor.driver_worker.worker
