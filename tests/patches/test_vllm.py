@@ -7,9 +7,11 @@ import torch
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
+from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import inplace
 
 from lightning_rollout.patches import vllm as patches
+from tests.support.vllm_wheel import text
 
 
 def test_the_adapter_manager_is_the_one_that_the_worker_asks():
@@ -46,3 +48,21 @@ def test_a_head_that_has_weights_is_packed_again(monkeypatch):
     patches.repack_for_cpu_kernels(heads)
     assert packed == [heads[0]]
     assert '"w13_weight"' in inspect.getsource(UnquantizedFusedMoEMethod)
+
+
+def test_sinks_stay_in_place_and_other_weights_are_made_anew():
+    layer = torch.nn.Linear(2, 2, bias=False)
+    layer.sinks = torch.nn.Parameter(torch.zeros(2))
+    reload.record_metadata_for_reloading(layer)
+    patches.load_sinks_in_place()
+    reload.initialize_layerwise_reload(layer)
+    assert layer.weight.is_meta and not layer.sinks.is_meta
+    seen = []
+    with patches.watching_new_weights(seen.append):
+        layer.weight.weight_loader(layer.weight, torch.ones(2, 2))
+    assert [weight.shape for weight in seen] == [(2, 2)] and layer.weight.sum() == 4
+
+
+def test_the_newest_vllm_flags_the_weights_that_have_padding():
+    assert ".fill_on_reload = True" in text("vllm.model_executor.layers.fused_moe.routed_experts")
+    assert patches.has_padding(SimpleNamespace(fill_on_reload=True)) and not patches.has_padding(torch.ones(1))

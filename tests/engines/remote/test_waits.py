@@ -14,10 +14,12 @@ from lightning_rollout import RemoteReference, make_algorithm
 from lightning_rollout.engines.remote.nccl import NcclTransport
 from lightning_rollout.engines.remote.replica import RemoteReplica
 from lightning_rollout.engines.transfer import transfers
+from lightning_rollout.engines.vllm.names import VLLMNames
 from lightning_rollout.errors import EngineError
 from lightning_rollout.services import RunContext
 from lightning_rollout.utils.background import BackgroundLoop
 from lightning_rollout.utils.http_client import HttpClient
+from lightning_rollout.weights.architecture import architecture
 from lightning_rollout.weights.export import Export
 from tests import tiny
 from tests.runs import fit, make_module
@@ -44,7 +46,7 @@ class StuckSender:
         self._ended = threading.Event()
         self.close = self._ended.set
 
-    def send(self, buckets):
+    def send(self, weights):
         assert self._ended.wait(60)
 
 
@@ -55,7 +57,8 @@ def test_a_refused_update_ends_its_broadcast(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), RefusesUpdates) as http, closing(BackgroundLoop()) as loop:
         threading.Thread(target=http.serve_forever, daemon=True).start()
         server = RemoteReplica(HttpClient(f"http://127.0.0.1:{http.server_port}", None), "any", 1, unties_head=False)
-        transport = NcclTransport(RunContext(tiny.CPU, [tiny.CPU], loop, None, None), seconds=600)
+        names = VLLMNames(*architecture(tiny.make_model(), torch.float32))
+        transport = NcclTransport(RunContext(tiny.CPU, [tiny.CPU], loop, None, None), names, seconds=600)
         (transfer,) = transfers(Export(tiny.make_model(), tiny.CPU), torch.float32, 1024, served=False, send_base=True)
         (failure,) = transport.send([server], transfer)
         assert "update_weights answered 400" in str(failure)
