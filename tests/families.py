@@ -25,7 +25,7 @@ _TEMPLATE = (
     "{% else %}{% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}IMAGE {% endif %}"
     "{% endfor %}{% endif %} </s> {% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
-_DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _UNTIED = {"tie_word_embeddings": False}  # as they are published, and vLLM knows them no other way
 _SHARED_EXPERTS = _UNTIED | {
     "n_routed_experts": 4,

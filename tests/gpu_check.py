@@ -68,7 +68,10 @@ def counting_checks():
 
 
 def main(names):
-    checks = counting_checks() if stub_gpu.mode() == "count" else CHECKS
+    run(counting_checks() if stub_gpu.mode() == "count" else CHECKS, names)
+
+
+def run(checks, names):
     if unknown := set(names) - checks.keys():
         sys.exit(f"There is no check {sorted(unknown)}. There are {list(checks)}.")
     transformers.logging.disable_progress_bar()

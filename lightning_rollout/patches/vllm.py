@@ -32,8 +32,8 @@ def repack_for_cpu_kernels(model: Any) -> None:
 
 def load_sinks_in_place() -> None:
     """A reload by layers puts weights on the meta device, where it loses the sinks that vLLM 0.32 copies in."""
-    meta.SKIP_LOAD_TENSORS.add("sinks")
-    meta.SKIP_TENSORS.add("sinks")
+    for skipped in (meta.SKIP_LOAD_TENSORS, meta.SKIP_TENSORS):
+        skipped.add("sinks")
 
 
 def watching_new_weights(watch: Callable[[Any], object]) -> AbstractContextManager[None]:

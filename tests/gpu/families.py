@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_rollout import VLLMEngine
+from lightning_rollout import RemoteEngine, VLLMEngine
 from lightning_rollout.engines.spec import ModelSpec
 from lightning_rollout.engines.vllm.names import VLLMNames
 from lightning_rollout.records import Sampling
@@ -24,7 +24,19 @@ _TRAINER = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def processor_of(family):
-    return families.make_tokenizer(family) if family in families.VISION else None
+    if family not in families.VISION:
+        return None
+    processor = families.make_tokenizer(family)
+    if family == "gemma3":  # vLLM looks them up
+        processor.tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
+    return processor
+
+
+def with_every_expert(family, **changes):
+    """bf16's rounding flips the choices of so small a router."""
+    if getattr(families.make_model(family).config, "num_experts_per_tok", None):
+        changes["num_experts_per_tok"] = 4
+    return families.make_model(family, **changes)
 
 
 def perturb(model):
@@ -37,7 +49,7 @@ def perturb(model):
 
 def check_logprobs(device, family):
     """After each sync the engine's logprobs are the trainer's, and not those of the weights before."""
-    model = families.make_model(family).to(device).eval()
+    model = with_every_expert(family).to(device).eval()
     model.set_attn_implementation("eager")
     gaps = []
     stale = []
@@ -51,6 +63,25 @@ def check_logprobs(device, family):
             perturb(model)
             stale.append(tiny.logprob_gap(model, completions))
     return require(max(gaps) < 0.1 and min(stale) > 0.25, f"gap {max(gaps):.3f} (stale weights: {min(stale):.2f})")
+
+
+def check_server(device, family):
+    """A stock `vllm serve` starts from another model's weights, and takes the trainer's through a folder."""
+    from tests.runs import fit, make_module
+    from tests.support.servers import vllm_serve
+
+    untied = {"tie_word_embeddings": False}  # the CPU build does not reload a tied head
+    arguments = ["--logprobs-mode=processed_logprobs", "--dtype=bfloat16"]
+    with tempfile.TemporaryDirectory() as scratch:
+        served = Path(scratch, "served")
+        with_every_expert(family, seed=1, **untied).save_pretrained(served)
+        families.make_tokenizer(family).save_pretrained(served)
+        with vllm_serve(served, *arguments, VLLM_SERVER_DEV_MODE="1") as url:
+            module = make_module(with_every_expert(family, **untied), learning_rate=0.02)
+            run = fit(RemoteEngine(url, f"{scratch}/shared"), module, max_steps=3, accelerator=device.type)
+    gap = max(metrics["sampling/sampling_logp_difference/mean"] for metrics in run.metrics)
+    stale = tiny.logprob_gap(with_every_expert(family, **untied), [one.turns[0] for one in run.episodes[-16:]])
+    return require(gap < 0.1 and stale > 0.25, f"gap {gap:.3f} (stale weights: {stale:.2f})")
 
 
 def check_bits(device, family):

@@ -1,0 +1,30 @@
+"""Checks that vLLM follows the trainer for every family of models: `python -m tests.family_sweep [family ...]`.
+
+It compares logprobs, or on the stub GPU, where few of these models can generate, the weights' bits.
+"""
+
+import sys
+from functools import partial
+
+
+def main(chosen):
+    # Not at the top, which the trainer's process for the bits would import again.
+    from tests import gpu_check
+    from tests.families import FAMILIES
+    from tests.gpu import ON_THE_STUB, families
+
+    if unknown := set(chosen) - set(FAMILIES):
+        sys.exit(f"There is no family {sorted(unknown)}. There are {FAMILIES}.")
+    checks = {}
+    for family in chosen or FAMILIES:
+        if ON_THE_STUB:
+            checks[f"bits-{family}"] = (partial(families.check_bits, family=family), ())
+            continue
+        checks[f"logprobs-{family}"] = (partial(families.check_logprobs, family=family), ())
+        if family == "mixtral":  # whose names differ most from a checkpoint's
+            checks[f"server-{family}"] = (partial(families.check_server, family=family), ())
+    gpu_check.run(checks, ())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
