@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 _HEADS = ("num_attention_heads", "num_key_value_heads", "tie_word_embeddings")
 SHAPES = {
+    "qwen2-20m": (16384, 512, 2048, 4, 8, 2, True),
     "qwen2-40m": (16384, 512, 2048, 8, 8, 2, True),
     "qwen2-wide": (151936, 256, 1024, 4, 4, 2, True),
     "qwen2-400m": (32768, 1024, 4096, 24, 16, 4, True),

@@ -17,12 +17,13 @@ import transformers
 from lightning_rollout import TransformersEngine, VLLMEngine
 from lightning_rollout.utils.memory import use_expandable_segments
 from tests import stub_gpu
-from tests.gpu import ON_THE_STUB, engines, example, gradients, sharding, training, transport
+from tests.gpu import ON_THE_STUB, chunks, engines, example, gradients, optimizers, sharding, training, transport
 
 TORCH_CASES = ["ddp", "fsdp2", "fsdp", "fsdp2+resumed", "fsdp+resumed", "fsdp2+offload", "fsdp+offload"]
 TORCH_CASES += ["fsdp2+bf16", "fsdp+bf16", "fsdp2+lora", "fsdp+lora", "fsdp2+ppo"]
+TORCH_CASES += ["fsdp2+dora", "fsdp2-shared"]
 ZERO_CASES = ["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "zero3+resumed", "zero3+offload"]
-ZERO_CASES += ["zero2+bf16", "zero3+bf16"]
+ZERO_CASES += ["zero2+bf16", "zero3+bf16", "zero3+dora", "zero3-chunks"]
 # Each with what it needs.
 CHECKS = {
     "transfer": (transport.check_transfer, ()),
@@ -36,7 +37,13 @@ CHECKS = {
         f"gradients-{kind}": (partial(gradients.check_gradients, kind=kind), ())
         for kind in ("lfm2", "qwen3_5_text", "bamba")
     },
+    **{
+        f"images-{family}": (partial(gradients.check_gradients_with_images, family=family), ())
+        for family in ("qwen3_vl", "gemma4")
+    },
+    "fla": (gradients.check_fla, ("a GPU", "fla")),
     "gradients-compiled": (partial(gradients.check_gradients, kind="qwen3", compiled=True), ()),
+    "chunks": (chunks.check_chunks, ("a GPU",)),
     "many-models": (gradients.check_many_models, ("a GPU",)),
     "hub-kernels": (gradients.check_hub_kernels, ("a GPU", "kernels")),
     "sleep-transformers": (partial(engines.check_sleep_and_sync, make_engine=TransformersEngine), ()),
@@ -45,10 +52,13 @@ CHECKS = {
     "offload": (training.check_offload, ("a GPU",)),
     "fsdp": (partial(sharding.check_strategies, cases=TORCH_CASES), ()),
     "zero": (partial(sharding.check_strategies, cases=ZERO_CASES), ("deepspeed",)),
+    "adamw-8bit": (optimizers.check_small_steps, ("bitsandbytes",)),
+    "adamw-8bit-ranks": (partial(sharding.check_strategies, cases=["ddp+8bit", "fsdp2+8bit"]), ("bitsandbytes",)),
     "sleep-vllm": (partial(engines.check_sleep_and_sync, make_engine=VLLMEngine), ("vllm",)),
     "learning-vllm": (partial(training.check_learning, make_engine=VLLMEngine), ("vllm",)),
     "example": (example.check_example, ("vllm",)),
     "adapter": (example.check_adapter, ("vllm",)),
+    "qlora": (example.check_qlora, ("vllm", "bitsandbytes", "a GPU")),
     "routing": (example.check_routing, ("vllm", "a GPU")),
     "tensor-parallel": (example.check_tensor_parallel, ("vllm", "two GPUs")),
     "fp8": (engines.check_fp8, ("vllm", "a real GPU")),
@@ -57,13 +67,16 @@ CHECKS = {
 
 def counting_checks():
     """For the stub's mode "count". They need all of the `dev` extra."""
-    from tests.gpu import passes, recipes
+    from tests.gpu import large_adapters, passes, recipes
 
     return {
         "launches": (passes.check_launches, ()),
         "syncs": (passes.check_syncs, ()),
         **{f"fits-{name}": (partial(recipes.check_recipe, name=name), ()) for name in recipes.OVERRIDES},
         "fits-7b": (partial(recipes.check_recipe, name="gsm8k", one_of_eight=True), ()),
+        "fits-7b-8bit": (partial(recipes.check_recipe, name="gsm8k", changes=recipes.FULL_7B), ()),
+        "fits-8b-qlora": (partial(large_adapters.check_fit, name="Qwen/Qwen3-8B", kind="qlora"), ()),
+        "fits-32b-lora": (partial(large_adapters.check_fit, name="Qwen/Qwen3-32B", kind="lora"), ()),
     }
 
 
@@ -80,7 +93,7 @@ def run(checks, names):
     gpus = torch.cuda.device_count()
     device = torch.device("cuda:0" if gpus else "cpu")
     present = {"a GPU": gpus, "a real GPU": gpus and not ON_THE_STUB, "two GPUs": gpus > 1}
-    present |= {package: find_spec(package) for package in ("vllm", "deepspeed", "kernels")}
+    present |= {package: find_spec(package) for package in ("vllm", "deepspeed", "kernels", "bitsandbytes", "fla")}
     where = "THE STUB GPU" if ON_THE_STUB else torch.cuda.get_device_name() if gpus else "NO GPU: running on the CPU"
     print(f"{where}, torch {torch.__version__}")
     if gpus:

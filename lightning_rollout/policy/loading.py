@@ -22,7 +22,7 @@ from transformers import (
 from transformers.utils import cached_file
 
 from lightning_rollout.errors import InputError
-from lightning_rollout.patches.bitsandbytes import is_quantised
+from lightning_rollout.patches.bitsandbytes import is_quantised, keep_codes_in_order
 from lightning_rollout.policy.adapters import (
     adapter_configs,
     starts_from_whole_weights,
@@ -33,7 +33,7 @@ from lightning_rollout.policy.adapters import (
 from lightning_rollout.policy.hub_kernels import WITHOUT_HUB_KERNELS, refuse_hub_kernels, remove_hub_kernels
 from lightning_rollout.policy.layers import enable_checkpointing
 from lightning_rollout.policy.quantisation import Quantisation
-from lightning_rollout.policy.split_loading import keeping_one_share, widen
+from lightning_rollout.policy.split_loading import cast, keeping_one_share
 from lightning_rollout.policy.towers import has_vision_tower
 from lightning_rollout.weights.export import unwrap
 
@@ -45,6 +45,7 @@ class ModelSource:
     peft_config: Any = None
     gradient_checkpointing: bool = False
     shapes_only: bool = False  # no weights are read, and none has memory
+    may_train_in_half: bool = False  # the optimizer keeps what rounding takes from the weights
     device: torch.device | None = None  # where it is quantised, if it is
 
     def copy(self) -> "ModelSource":
@@ -85,7 +86,7 @@ class ModelSource:
     def load_base(self, split: bool, frozen_dtype: torch.dtype) -> Any:
         """With any adapter that it came with."""
         split = split and not starts_from_whole_weights(self.peft_config)
-        return self.read(split, frozen_dtype if self._has_adapter() else torch.float32)
+        return self.read(split, frozen_dtype if self._has_adapter() or self.may_train_in_half else torch.float32)
 
     def adapt(self, model: Any) -> Any:
         if self.gradient_checkpointing:
@@ -95,8 +96,8 @@ class ModelSource:
         elif adapter_configs(model):
             model = with_own_adapter_training(model)
         for parameter in model.parameters():
-            if parameter.requires_grad and parameter.dtype.itemsize < 4:
-                widen(parameter)  # in bf16, a step of 1e-6 rounds to nothing
+            if parameter.requires_grad and parameter.dtype.itemsize < 4 and not self.may_train_in_half:
+                cast(parameter, torch.float32)  # in bf16, a step of 1e-6 rounds to nothing
         return model
 
     def shapes(self) -> Any:
@@ -126,6 +127,7 @@ class ModelSource:
         """The model as it is, without the adapter of `peft_config`."""
         if not isinstance(self.model, str):
             remove_hub_kernels(self.model)
+            keep_codes_in_order(self.model)
             return self.model
         adapter = self._saved_adapter
         if adapter is not None:

@@ -115,17 +115,9 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
             if not is_partitioned(parameter):
                 parameter.data = parameter.data.to(half or torch.float32)
         deepspeed.zero.Init(module=unit, config_dict_or_path=strategy.config, remote_device=strategy.remote_device)
-        # ZeRO-3 gathers a module's weights only for its own call.
-        for owner in unit.modules():
-            for parameter in _read_without_a_call(owner):
-                deepspeed.zero.register_external_parameter(owner, parameter)
+        # A layer is gathered whole and once, however often its parts are called on this rank, and in whatever order.
+        for module in (*decoder_layers(unit).values(), *filter(reads_childrens_weights, unit.modules())):
+            deepspeed.utils.set_z3_leaf_module(module, True)
         return unit
 
     return shard
-
-
-def _read_without_a_call(owner: nn.Module) -> list[nn.Parameter]:
-    """Its children's weights that a module reads itself: a hybrid's convolution, and those in some of PEFT's layers."""
-    if reads_childrens_weights(owner):
-        return list(owner.parameters())
-    return [weight for child in owner.children() if isinstance(child, nn.Conv1d) for weight in child.parameters()]
