@@ -7,6 +7,7 @@ import torch
 
 from lightning_rollout.engines.spec import ModelSpec
 from lightning_rollout.errors import EngineError
+from lightning_rollout.utils.layer_configs import layer_configs
 from lightning_rollout.utils.memory import gibibytes
 
 MOST_SEQUENCES = 1024
@@ -57,9 +58,12 @@ def kv_token_bytes(config: Any, dtype: torch.dtype, devices: int = 1) -> float |
     recurrent = any(name.startswith(("mamba_", "conv_", "state_size")) for name in vars(config))
     if recurrent or kinds - {"full_attention", "sliding_attention"} or not hasattr(config, "num_attention_heads"):
         return None
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return float(2 * config.num_hidden_layers * max(1, heads / devices) * head_size * dtype.itemsize)
+    numbers = 0.0
+    for layer in layer_configs(config):
+        heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+        head_size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+        numbers += 2 * max(1, heads / devices) * head_size
+    return numbers * dtype.itemsize
 
 
 def memory_share(free: int, total: int, reserved: int) -> float:

@@ -11,6 +11,7 @@ from lightning_rollout.policy.head import compute_dtype
 from lightning_rollout.policy.layers import decoder_layers
 from lightning_rollout.policy.tracing import trace_layers
 from lightning_rollout.records import Chunking, Completion, Sampling
+from lightning_rollout.utils.layer_configs import layer_configs
 from lightning_rollout.weights.export import unwrap
 
 _SEQUENCE = 64
@@ -58,12 +59,13 @@ class TokenBytes(NamedTuple):
 def estimated_bytes(model: nn.Module, width: int) -> TokenBytes:
     """From the config alone, for a model that is built like Llama and computes with `width` bytes for a number."""
     config = unwrap(model).config.get_text_config()
-    hidden = config.hidden_size
-    inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    if experts := getattr(config, "num_experts_per_tok", None):
-        inner = experts * getattr(config, "moe_intermediate_size", inner)
-    layer = (16 + 9 * width) * hidden + 4 * width * inner
-    return _token_bytes(model, [layer] * config.num_hidden_layers, width)
+    by_layer = []
+    for layer in layer_configs(config):
+        inner = getattr(layer, "intermediate_size", None) or 4 * config.hidden_size
+        if experts := getattr(layer, "num_experts_per_tok", None):
+            inner = experts * getattr(layer, "moe_intermediate_size", inner)
+        by_layer.append((16 + 9 * width) * config.hidden_size + 4 * width * inner)
+    return _token_bytes(model, by_layer, width)
 
 
 def measured_bytes(model: nn.Module, device: torch.device) -> TokenBytes:
@@ -80,9 +82,7 @@ def _token_bytes(model: nn.Module, by_layer: list[float], width: int) -> TokenBy
     base = unwrap(model)
     config = base.config.get_text_config()
     layers = len(by_layer)
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head_size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size / heads
-    keys = 2 * width * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    keys = 2 * width * max(map(_key_size, layer_configs(config)))
     # Gemma 4 gives each layer an embedding of its own.
     outside = config.hidden_size + layers * (getattr(config, "hidden_size_per_layer_input", None) or 0)
     return TokenBytes(
@@ -93,6 +93,12 @@ def _token_bytes(model: nn.Module, by_layer: list[float], width: int) -> TokenBy
         around_layers=max(_BYTES_OUTSIDE_LAYERS * outside, _COPIES_OF_THE_PATH * keys),
         layers=layers,
     )
+
+
+def _key_size(config: Any) -> float:
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size / heads
+    return (getattr(config, "num_key_value_heads", None) or heads) * head_size
 
 
 def _kept_by_layer(model: nn.Module, device: torch.device, tokens: int) -> list[int]:

@@ -9,6 +9,7 @@ from peft import LoraConfig
 
 from lightning_rollout import PolicyModule
 from lightning_rollout.policy import prepare
+from lightning_rollout.policy.activations import estimated_bytes, measured_bytes
 from lightning_rollout.policy.adapters import ready_adapter
 from lightning_rollout.policy.experts import autocast_experts
 from lightning_rollout.policy.layers import enable_checkpointing
@@ -76,6 +77,12 @@ def test_the_export_has_the_architecture_and_gives_the_same_logits(source, modul
     assert tiny.relative_error(families.row_logits(exported, turn, vision), expected) < 1e-4
     untrained = getattr(transformers, architecture).from_pretrained(source)
     assert tiny.relative_error(families.row_logits(untrained, turn, vision), expected) > 1e-2
+
+
+def test_its_memory_can_be_planned(source):
+    model = families.make_model(source.name)
+    assert prepare.enable_trees(model.train(), CPU) is None
+    assert estimated_bytes(model, 4).keys > 0 and measured_bytes(model, CPU).all_layers > 0
 
 
 def test_in_bf16_the_probe_admits_it(source):

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig
 
 from lightning_rollout import PolicyModule, TransformersEngine, token_logprobs
+from lightning_rollout.engines.sizing import kv_token_bytes
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import image_layout, prepare, routing, towers
 from lightning_rollout.policy.logprobs import uses_trees
@@ -118,6 +119,10 @@ def test_a_towers_layers_do_not_count_in_the_depth_of_experts():
         "gemma4", enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=8
     )
     assert list(routing.expert_layers(model)) == [0, 1, 2, 3]
+
+
+def test_the_cache_is_sized_for_layers_whose_heads_differ():
+    assert kv_token_bytes(families.make_model("gemma4").config, torch.bfloat16) == 2 * 2 * (32 + 64 + 32 + 64)
 
 
 def test_images_need_a_probe_that_had_one():
