@@ -22,12 +22,12 @@ def best_validation(metrics_file: Path) -> tuple[float, int]:
     return max(scores, default=(0.0, 0))
 
 
-def run(algorithm: str, seed: int, engine: str, threads: int) -> bool:
+def run(algorithm: str, seed: int, engine: str, threads: int, changes: list[str]) -> bool:
     """Runs the command until it reaches the target, ends or is out of time."""
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     with tempfile.TemporaryDirectory() as folder:
         overrides = [f"algorithm={algorithm}", f"seed={seed}", f"engine={engine}", f"paths.output_dir={folder}"]
-        command = [sys.executable, "-m", "lightning_rollout.train", *overrides]
+        command = [sys.executable, "-m", "lightning_rollout.train", *overrides, *changes]
         began = time.monotonic()
         with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
             while True:
@@ -50,10 +50,11 @@ def main() -> None:
     parser.add_argument("--algorithm", default="grpo")
     parser.add_argument("--seeds", type=int, nargs="+", default=range(20))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--overrides", nargs="+", default=[], help="for the command")
     options = parser.parse_args()
     setups = cycle(product(options.threads, ("transformers", "vllm")))
     reached = [
-        run(options.algorithm, seed, engine, threads)
+        run(options.algorithm, seed, engine, threads, options.overrides)
         for seed, (threads, engine) in zip(options.seeds, setups, strict=False)
     ]
     print(f"{sum(reached)} of {len(reached)} reached {TARGET_REWARD} within {TIME_LIMIT} s")

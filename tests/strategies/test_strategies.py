@@ -31,7 +31,9 @@ CASES = [
 ]
 IN_BF16 = [f"{name}+bf16" for name in (*SHARDED, "zero1", "zero2")]
 IN_BF16 += ["ddp+8bit", "fsdp2+8bit"]
-RESUMED += ["ddp+8bit_resumed", "fsdp2+8bit_resumed"]
+# A resume gives every replica the first one's state, so equal ends also show that the replicas were equal.
+TWICE = ["ddp+8bit_twice", "fsdp2+8bit_twice"]
+RESUMED += [f"{case}_resumed" for case in TWICE]
 
 
 def like_srun(folder, *arguments):
@@ -68,7 +70,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(folder):
-    assert torchrun(folder, "train_then_die_while_saving", *CASES, *IN_BF16) != 0
+    assert torchrun(folder, "train_then_die_while_saving", *CASES, *IN_BF16, *TWICE) != 0
     return folder
 
 

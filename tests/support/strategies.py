@@ -152,10 +152,10 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
             "max_steps": 7,
         }
         compact = {"module": {"optimizer": "adamw_8bit"}, "rollout": {"offload": "all"}, "precision": "bf16-mixed"}
-        compact["max_steps"] = 2
         options = {
-            "8bit": compact,
-            "8bit_resumed": compact | {"ckpt_path": Path(f"{name}+8bit", "step=1.ckpt")},
+            "8bit": compact | {"max_steps": 1},
+            "8bit_twice": compact | {"max_steps": 2},
+            "8bit_twice_resumed": compact | {"max_steps": 2, "ckpt_path": Path(f"{name}+8bit_twice", "step=1.ckpt")},
             "ppo": rlhf,
             "ppo_resumed": rlhf | {"ckpt_path": Path(f"{name}+ppo", "step=5.ckpt")},
             "dapo": {"module": {"algorithm": "dapo"}, "rollout": {"reward_funcs": rarely}},
