@@ -1,7 +1,9 @@
 """The forward pass: a micro-batch in, the logprobs of its sampled tokens out."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,16 +12,21 @@ from torch import Tensor, nn
 from lightning_rollout.errors import InputError
 from lightning_rollout.patches.peft import lora_scalings
 from lightning_rollout.patches.transformers import attention_implementation
+from lightning_rollout.policy import router_loss
 from lightning_rollout.policy.attention import TREE_ATTENTION, TREE_ATTENTION_WITH_SINKS, TokenForest
+from lightning_rollout.policy.context_parallel import gather_shares, group_of, share_of
 from lightning_rollout.policy.head import LogitTransform, head_logprobs
+from lightning_rollout.policy.image_layout import image_blocks, layout_of, rotary_positions, vision_arguments
 from lightning_rollout.policy.mixers import TreeMixing, is_connected
-from lightning_rollout.records import MicroBatch
+from lightning_rollout.policy.walk import Walk
+from lightning_rollout.records import MicroBatch, Sampling
 from lightning_rollout.weights.export import unwrap
 
 
 class Inputs(NamedTuple):
     arguments: dict[str, Any]  # for the model
     sources: Tensor  # for each sampled token, the place of the one before it among the model's flattened rows
+    walk: Walk | None = None
 
 
 def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
@@ -38,7 +45,7 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
             logprobs = token_logprobs(self.model, microbatch)
             return -(logprobs * microbatch.advantages * microbatch.loss_weights).sum()
     """
-    transform = LogitTransform.of(unwrap(model).config)
+    scored = partial(_scored, LogitTransform.of(unwrap(model).config), group_of(microbatch.chunking))
     sampled = len(microbatch.target_ids)
     sources = microbatch.supervised_source_index
     if not torch.is_grad_enabled() or microbatch.supervised_logprobs is not None:
@@ -46,9 +53,9 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
 
     def score(head: nn.Module, hidden: Tensor) -> Tensor:
         if sources is None:
-            logprobs, entropy = head_logprobs(hidden, head, microbatch.target_ids, transform, microbatch.sampling)
+            logprobs, entropy = scored(hidden, head, microbatch.target_ids, microbatch.sampling)
         else:
-            logprobs, entropy = _score_with_supervised(hidden, head, microbatch, transform)
+            logprobs, entropy = _score_with_supervised(hidden, head, microbatch, scored)
         if logprobs.requires_grad:
             microbatch.entropy = entropy
             if microbatch.logprobs is None:
@@ -56,17 +63,43 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
         return logprobs
 
     if sources is None:
-        return in_place_of_head(model, model_inputs(model, microbatch), score)
+        return _policy_pass(model, microbatch, model_inputs(model, microbatch), score)
     # One tensor leaves the head, so that a gradient of either part makes a sharded model gather its weights.
     both = replace(microbatch, source_index=torch.cat([microbatch.source_index, sources]))
-    logprobs = in_place_of_head(model, model_inputs(model, both), score)
+    logprobs = _policy_pass(model, microbatch, model_inputs(model, both), score)
     if logprobs.requires_grad:
         microbatch.supervised_logprobs = logprobs[sampled:]
     return logprobs[:sampled]
 
 
+def _scored(
+    transform: LogitTransform, group: Any, hidden: Tensor, head: nn.Module, targets: Tensor, sampling: Sampling
+) -> tuple[Tensor, Tensor]:
+    """Ranks that share the micro-batch each score a part of its tokens."""
+    own = share_of(len(targets), group)
+    logprobs, entropy = head_logprobs(hidden[own], head, targets[own], transform, sampling)
+    return gather_shares(logprobs, 0, len(targets), group), gather_shares(entropy, 0, len(targets), group)
+
+
+def _policy_pass(
+    model: nn.Module, microbatch: MicroBatch, inputs: Inputs, score: Callable[[nn.Module, Tensor], Tensor]
+) -> Tensor:
+    """The first with gradients also leaves the routers' loss on the micro-batch, if the model is to have one."""
+    base = unwrap(model)
+    setting = router_loss.setting_of(base)
+    if setting is None or not torch.is_grad_enabled() or microbatch.router_loss is not None:
+        return in_place_of_head(model, inputs, score)
+    with router_loss.recording(base) as calls:
+        logprobs = in_place_of_head(model, inputs, score)
+    if inputs.walk:
+        calls = {router: inputs.walk.of_all_ranks(by_chunk) for router, by_chunk in calls.items()}
+    rows = None if uses_trees(model) else len(inputs.arguments["input_ids"])
+    microbatch.router_loss = router_loss.imbalance(setting, calls, microbatch, inputs.sources, rows)
+    return logprobs
+
+
 def _score_with_supervised(
-    hidden: Tensor, head: nn.Module, microbatch: MicroBatch, transform: LogitTransform
+    hidden: Tensor, head: nn.Module, microbatch: MicroBatch, scored: Callable[..., tuple[Tensor, Tensor]]
 ) -> tuple[Tensor, Tensor]:
     """The logprobs of the sampled tokens followed by those of the supervised ones, and the entropy of the former."""
     assert microbatch.supervised_target_ids is not None
@@ -74,10 +107,10 @@ def _score_with_supervised(
     plain = microbatch.sampling.plain()
     if microbatch.sampling == plain:  # each call of the head keeps logits and a copy of its weights
         targets = torch.cat([microbatch.target_ids, microbatch.supervised_target_ids])
-        logprobs, entropy = head_logprobs(hidden, head, targets, transform, plain)
+        logprobs, entropy = scored(hidden, head, targets, plain)
         return logprobs, entropy[:sampled]
-    logprobs, entropy = head_logprobs(hidden[:sampled], head, microbatch.target_ids, transform, microbatch.sampling)
-    supervised, _ = head_logprobs(hidden[sampled:], head, microbatch.supervised_target_ids, transform, plain)
+    logprobs, entropy = scored(hidden[:sampled], head, microbatch.target_ids, microbatch.sampling)
+    supervised, _ = scored(hidden[sampled:], head, microbatch.supervised_target_ids, plain)
     return torch.cat([logprobs, supervised]), entropy
 
 
@@ -123,17 +156,32 @@ def uses_trees(model: nn.Module) -> bool:
 
 
 def model_inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
-    return tree_inputs(microbatch) if uses_trees(model) else padded_inputs(microbatch)
+    if not uses_trees(model):
+        return padded_inputs(microbatch)
+    inputs = tree_inputs(model, microbatch)
+    if microbatch.chunking is None:
+        return inputs
+    forest = inputs.arguments["token_forest"]
+    return inputs._replace(walk=Walk(forest, microbatch.depths_on_host(), microbatch.chunking))
 
 
-def tree_inputs(microbatch: MicroBatch) -> Inputs:
+def tree_inputs(model: nn.Module, microbatch: MicroBatch) -> Inputs:
+    positions = microbatch.position_ids[None]
+    blocks = None
+    if microbatch.vision:
+        base = unwrap(model)
+        layout = layout_of(base)
+        if layout is None:
+            raise InputError("The micro-batch has images, so `enable_trees` must be given the model's `vision`.")
+        positions = rotary_positions(base, layout, microbatch)
+        blocks = image_blocks(layout, microbatch)
     mixing = TreeMixing(microbatch.depths_on_host(), microbatch.input_ids.device)
     arguments: dict[str, Any] = {
         "input_ids": microbatch.input_ids[None],
-        "position_ids": microbatch.position_ids[None],
+        "position_ids": positions,
         # Transformers passes a 4D mask through untouched, and would otherwise build one of tokens x tokens.
         "attention_mask": microbatch.input_ids.new_zeros((1, 1, 1, 1), dtype=torch.bool),
-        "token_forest": TokenForest(microbatch.position_ids, microbatch.subtree_ends, mixing),
+        "token_forest": TokenForest(microbatch.position_ids, microbatch.subtree_ends, mixing, blocks),
     }
     if microbatch.routed_experts is not None:
         arguments["routed_experts"] = microbatch.routed_experts
@@ -161,13 +209,6 @@ def padded_inputs(microbatch: MicroBatch) -> Inputs:
     return Inputs(arguments, torch.searchsorted(leaves, sources) * longest + positions[sources])
 
 
-def vision_arguments(vision: dict[str, Any], input_ids: Tensor) -> dict[str, Tensor]:
-    return {
-        name: (input_ids == value).long() if isinstance(value, int) else value.to(input_ids.device, non_blocking=True)
-        for name, value in vision.items()
-    }
-
-
 def in_place_of_head(model: nn.Module, inputs: Inputs, compute: Callable[[nn.Module, Tensor], Tensor]) -> Tensor:
     """Runs the model through its own `forward`, wrappers and all, with `compute(head, hidden)` for its output head.
 
@@ -187,7 +228,11 @@ def in_place_of_head(model: nn.Module, inputs: Inputs, compute: Callable[[nn.Mod
         results.append(compute(head, states.pop()))
         return results[0].flatten()[None, :1, None].clone()
 
-    with head.register_forward_pre_hook(take_states), head.register_forward_hook(replace_logits, prepend=True):
+    with (
+        head.register_forward_pre_hook(take_states),
+        head.register_forward_hook(replace_logits, prepend=True),
+        inputs.walk.through(model) if inputs.walk else nullcontext(),
+    ):
         logits = model(**inputs.arguments, use_cache=False).logits
     # Adds nothing, but FSDP and ZeRO gather weights for the backward pass when a gradient reaches the model's output.
     return results[0] + logits[:, :0].sum()

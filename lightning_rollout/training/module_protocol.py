@@ -14,6 +14,8 @@ class RolloutModule(Protocol):
     tokenizer: Any  # by default, loaded from the model's name
     algorithm: str | Algorithm
     compile_layers: bool
+    gradient_checkpointing: bool | None  # None lets the memory plan turn it on
+    router_aux_loss_coef: float
 
     @property
     def skip_zero_advantage(self) -> bool:
@@ -31,15 +33,19 @@ class ModuleSettings:
     tokenizer: Any
     algorithm: str | Algorithm
     compile_layers: bool
+    gradient_checkpointing: bool | None
+    router_aux_loss_coef: float
     skip_zero_advantage: bool
     loss_is_known: bool
 
     @classmethod
-    def of(cls, module: RolloutModule) -> "ModuleSettings":
+    def of(cls, module: Any) -> "ModuleSettings":
         return cls(
             tokenizer=getattr(module, "tokenizer", None),
             algorithm=getattr(module, "algorithm", "grpo"),
             compile_layers=bool(getattr(module, "compile_layers", False)),
+            gradient_checkpointing=getattr(module, "gradient_checkpointing", False),
+            router_aux_loss_coef=getattr(module, "router_aux_loss_coef", 0.0),
             skip_zero_advantage=bool(getattr(module, "skip_zero_advantage", False)),
             loss_is_known=bool(getattr(module, "loss_is_known", False)),
         )
