@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from lightning_rollout import ExportModel, PolicyModule, Supervised, make_algorithm
 from tests import tiny
 from tests.runs import fit
+from tests.support.adapters import NF4, all_linear, dora_with_copies
 
 GAP = "sampling/sampling_logp_difference/mean"
 
@@ -170,6 +171,10 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
             "": {},
             "reseeded": {"rollout": {"seed": 1}},
             "lora": {"module": {"peft_config": lora()}},
+            "lora_resumed": {"module": {"peft_config": lora()}, "ckpt_path": Path(f"{name}+lora", "step=1.ckpt")},
+            "dora": {"module": {"peft_config": dora_with_copies(), "algorithm": make_algorithm("grpo", beta=0.3)}},
+            "qlora": {"module": {"peft_config": lora(), "model_init_kwargs": {"quantization_config": NF4}}},
+            "lora_moe": {"module": {"peft_config": all_linear()}, "rollout": {"replay_routing": True}},
             "bf16": {"precision": "bf16-mixed", "max_steps": 1},
             "offload": {"rollout": {"offload": "all"}},
             "moe": {"rollout": {"replay_routing": True}, "module": {"router_aux_loss_coef": 0.1}},
@@ -179,8 +184,8 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
         }[variant]
         if cut:
             options["data"] = options.get("data", {}) | {"max_tokens_per_microbatch": 6 if cut == "shared" else 12}
-        if cut == "shared":
-            options["rollout"] = options.get("rollout", {}) | {"context_parallel_size": 2}
+            sharing = {"context_parallel_size": devices if cut == "shared" else 1, "offload_activations": True}
+            options["rollout"] = options.get("rollout", {}) | sharing
         gaps[case] = train(name, engine, source, Path(case), device, devices, **options | trainer_options)
     return gaps
 
@@ -193,7 +198,8 @@ def flat_weights(folder):
 def error_against_one_process(folder, case):
     """Between what the two runs added to the weights."""
     variant = case.partition("+")[2]
-    start = flat_weights(folder / (variant if variant in ("moe", "hybrid") else "llama"))
-    has_own_baseline = variant in ("lora", "moe", "hybrid", "bf16", "ppo", "dapo", "supervised", "8bit")
+    source = {"moe": "moe", "lora_moe": "moe", "hybrid": "hybrid"}.get(variant, "llama")
+    start = flat_weights(folder / source)
+    has_own_baseline = variant not in ("", "reseeded", "offload", "resumed")
     runs = (case, f"one+{variant}" if has_own_baseline else "one")
     return tiny.relative_error(*(flat_weights(folder / run / "model") - start for run in runs))
