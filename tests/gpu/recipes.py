@@ -56,7 +56,7 @@ OVERRIDES = {
 }
 ONE_OF_EIGHT = ["model.name=Qwen/Qwen2.5-7B-Instruct", "trainer=fsdp", "trainer.devices=1", "+trainer.num_nodes=8"]
 FULL_7B = ["model.name=Qwen/Qwen2.5-7B-Instruct", "model.optimizer=adamw_8bit"]
-FULL_7B += ["data.prompts_per_step=4", "rollout.max_completion_length=4096"]
+FULL_7B += ["data.prompts_per_step=4", "rollout.max_completion_length=4096", "rollout.offload=null"]
 
 
 def by_chance(completion_ids, **_):
