@@ -49,7 +49,7 @@ class StepMeter:
             | self._current
             | more
             | {"ended": (now := time.perf_counter()) - self._paused, "operations": operations}
-            | {"cpu_so_far": time.process_time()}
+            | {"cpu_so_far": time.process_time(), "engine_cpu_so_far": _cpu_of_descendants()}
         )
         reward = self.steps[-1]["reward"] = self._score() if self._held_out and len(self.steps) % 2 == 0 else 0.0
         self._current, self._paused = Counter(), self._paused + time.perf_counter() - now
@@ -68,6 +68,10 @@ class StepMeter:
     def _count(self, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         self._current["forward"] += inputs[0].numel()
         self._current["backward"] += inputs[0].numel() * torch.is_grad_enabled()
+
+
+def _cpu_of_descendants() -> float:
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
 
 
 def _weights_for_a_token(model: Any) -> float:

@@ -77,9 +77,9 @@ def run_apart(workload: Workload, microbatch: int | None) -> tuple[list[dict[str
 def measure(workload: Workload, microbatch: int | None) -> dict[str, float]:
     """Medians over the steps after the first. A step lasts from the end of the one before to its own."""
     steps, peak = run_apart(workload, microbatch)
+    clocks = {"seconds": "ended", "cpu": "cpu_so_far", "engine_cpu": "engine_cpu_so_far"}
     timed = [
-        step | {"seconds": step["ended"] - before["ended"], "cpu": step["cpu_so_far"] - before["cpu_so_far"]}
-        for before, step in pairwise(steps)
+        step | {name: step[clock] - before[clock] for name, clock in clocks.items()} for before, step in pairwise(steps)
     ]
     timed = [step | {"train": step["seconds"] - step["generate"] - step["sync"]} for step in timed]
     medians = {name: statistics.median(step[name] for step in timed) for name in timed[0]} | {"peak": peak / 2**30}
@@ -87,8 +87,8 @@ def measure(workload: Workload, microbatch: int | None) -> dict[str, float]:
     side = f"TRL, micro-batch {microbatch}" if microbatch else "padded rows" if workload.padded else "lightning-rollout"
     print(f"  {side:22}{medians['seconds']:7.2f} s ({each})")
     print(
-        "    sync {sync:.2f} s, generate {generate:.2f} s, the rest {train:.2f} s; "
-        "{cpu:.2f} s of CPU in the trainer's process; peak memory {peak:.1f} GiB\n"
+        "    sync {sync:.2f} s, generate {generate:.2f} s, the rest {train:.2f} s; peak memory {peak:.1f} GiB\n"
+        "    CPU time {cpu:.2f} s in the trainer's process, and {engine_cpu:.2f} s in others\n"
         "    {forward:.0f} tokens forward, {backward:.0f} backward; {length:.0f} tokens and {calls:.1f} tool calls an "
         "episode; logprob gap {gap:.3f}".format(**medians)
         + (f", and {medians['gap_after_change']:.3f} after a large change" if "gap_after_change" in medians else ""),

@@ -55,6 +55,7 @@ def run(workload: shared.Workload, microbatch: int, folder: str) -> list[dict[st
         use_cpu=not on_gpu,
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
+        router_aux_loss_coef=0.0,
         shuffle_dataset=False,
         use_vllm=workload.engine == "vllm",
         vllm_mode="colocate",
