@@ -5,6 +5,8 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from tests.stub_gpu.shims.shortcuts import take_shortcuts
+
 NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 AS_IN_NUMPY = "tanh exp exp2 expm1 log log2 log1p sqrt sin cos floor ceil isnan isinf rint".split()
 LIBDEVICE = {name: getattr(np, name) for name in AS_IN_NUMPY} | {"rsqrt": lambda x: 1 / np.sqrt(x), "pow": np.power}
@@ -18,7 +20,7 @@ def complete(interpreter):
     add_libdevice(interpreter, floats)
     reduce_by_halves(interpreter)
     launch_without_copies(interpreter)
-    remember_types_and_shapes(interpreter)
+    take_shortcuts(interpreter)
 
 
 class NarrowFloats:
@@ -134,21 +136,3 @@ def launch_without_copies(interpreter):
     interpreter.GridExecutor._init_args_hst = take_arguments
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
     interpreter._patch_lang = patch_once
-
-
-def remember_types_and_shapes(interpreter):
-    """Most of the remaining time goes into those, and they repeat."""
-    known_types, numpy_type = {}, interpreter._get_np_dtype
-    broadcast = interpreter.interpreter_semantic.broadcast_impl_value
-
-    def known_numpy_type(dtype):
-        if dtype.name not in known_types:
-            known_types[dtype.name] = numpy_type(dtype)
-        return known_types[dtype.name]
-
-    def broadcast_if_needed(left, right):
-        same = left.type.is_block() == right.type.is_block() and left.handle.data.shape == right.handle.data.shape
-        return (left, right) if same else broadcast(left, right)
-
-    interpreter._get_np_dtype = known_numpy_type
-    interpreter.interpreter_semantic.broadcast_impl_value = broadcast_if_needed
