@@ -7,6 +7,8 @@ GSM8K ?= $(firstword $(wildcard ../shared/data/gsm8k/train.jsonl) openai/gsm8k)
 # Most of the tests' time goes to starting processes, which uses one core.
 WORKERS := 2
 ONE_THREAD_EACH := OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
+# Under PYTHONDONTWRITEBYTECODE, each of those processes would compile the sources again.
+COMPILE := python -m compileall -q lightning_rollout tests
 
 ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu),gpu)
 TRAIN_PACKAGES := -e '.[vllm]'
@@ -19,19 +21,22 @@ TRAIN_PACKAGES := -c constraints.txt -e .
 DEV_PACKAGES := -c constraints.txt --override .venv/torch.txt -e '.[dev]' vllm-cpu
 endif
 
-.PHONY: install train test bench gpu-bench gpu-check gpu-sim gpu-fit
+.PHONY: install train lint test bench gpu-bench gpu-check gpu-sim gpu-fit
 
 install: .venv/dev-installed
 
 train: .venv/train-installed
 	$(BIN)/lightning-rollout $(ARGS)
 
-test: install .venv/vllm-$(VLLM_RELEASE)
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror tests/stub_gpu/native/*.[ch]*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test: lint .venv/vllm-$(VLLM_RELEASE)
+	$(BIN)/$(COMPILE)
 	$(ONE_THREAD_EACH) $(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 bench: install
@@ -52,6 +57,7 @@ gpu-check:
 
 # DeepSpeed compiles with the `ninja` on the PATH.
 gpu-sim: .venv-gpu/installed
+	$(GPU_BIN)/$(COMPILE)
 	PATH=$(CURDIR)/$(GPU_BIN):$$PATH GSM8K=$(GSM8K) $(GPU_BIN)/python -m tests.gpu_sim $(ARGS)
 
 gpu-fit:
