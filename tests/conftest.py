@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 
+import psutil
 import pytest
 
 from lightning_rollout import TransformersEngine, VLLMEngine
@@ -15,14 +16,28 @@ os.environ["PYTHONPATH"] = search_path(*filter(None, [os.environ.get("PYTHONPATH
 
 # Each takes a third of a 24 GB machine or more, and near its end Ray kills actors.
 LARGEST_IN_MEMORY = {"test_command", "test_ray", "test_remote", "test_strategies"}
+GROWTH_WORTH_RETURNING = 20 << 20
+SHARED_VLLM = pytest.StashKey[VLLMEngine]()
+
+
+def shares_vllm(item):
+    return not {"engine", "vllm_engine"}.isdisjoint(item.fixturenames)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file stays on one worker, and the largest files all on the same one."""
+    """A file stays on one worker. So do all the largest files, and all that share the vLLM engine."""
+    groups = dict.fromkeys(LARGEST_IN_MEMORY, "largest") | {one.path.stem: "vllm" for one in items if shares_vllm(one)}
     for item in items:
-        name = item.path.stem
-        item.add_marker(pytest.mark.xdist_group("largest" if name in LARGEST_IN_MEMORY else name))
+        item.add_marker(pytest.mark.xdist_group(groups.get(item.path.stem, item.path.stem)))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item):
+    """The shared vLLM engine holds over a gigabyte, so it ends with the last test that can use it."""
+    engine = item.session.stash.get(SHARED_VLLM, None)
+    if engine and shares_vllm(item) and item is next(filter(shares_vllm, reversed(item.session.items))):
+        engine.close()
 
 
 def running(engine, model):
@@ -38,8 +53,10 @@ def transformers_engine():
 
 
 @pytest.fixture(scope="session")
-def vllm_engine():
-    yield from running(VLLMEngine(buffer_bytes=20_000, kv_cache_memory_bytes=1 << 26), tiny.make_model())
+def vllm_engine(request):
+    engine = VLLMEngine(buffer_bytes=20_000, kv_cache_memory_bytes=1 << 26)
+    request.session.stash[SHARED_VLLM] = engine
+    yield from running(engine, tiny.make_model())
 
 
 @pytest.fixture(scope="session")
@@ -74,9 +91,12 @@ def classifier_folder(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def memory_returned():
     """Training makes glibc keep what is freed, and one test's gigabytes would stay for the whole run."""
+    this = psutil.Process()
+    before = this.memory_info().rss
     yield
-    gc.collect()
-    release_cached_memory(tiny.CPU)
+    if this.memory_info().rss > before + GROWTH_WORTH_RETURNING:  # a collection takes a second
+        gc.collect()
+        release_cached_memory(tiny.CPU)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import importlib.util
 import pkgutil
 import sys
 
-import tests.support.site.sitecustomize  # noqa: F401  (which this one hides)
 from tests.stub_gpu import mode
 
 IN_BOTH_MODES = {"vllm.distributed.device_communicators.cuda_wrapper": "vllm_compute:use_stub_runtime"}
@@ -56,4 +55,6 @@ class AfterImport:
         return spec
 
 
+if mode() == "compute":  # memory is counted with the garbage collector's own settings
+    importlib.import_module("tests.support.site.sitecustomize")
 sys.meta_path.insert(0, AfterImport(IN_BOTH_MODES | SHIMS[mode()]))
