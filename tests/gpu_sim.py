@@ -12,6 +12,7 @@ from tests.stub_gpu.machine import Machine
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRADIENTS = [f"gradients-{kind}" for kind in ("llama", "qwen3_moe", "gemma2", "gpt2", "gpt_oss", "compiled")]
 GRADIENTS += [f"gradients-{kind}" for kind in ("lfm2", "qwen3_5_text", "bamba")]
+GRADIENTS += ["images-qwen3_vl", "images-gemma4"]
 # Each is one process. The longest come first, so that both cores are busy until the end.
 JOBS = [
     (Machine("count", gib=24), ["fits-gsm8k"]),
@@ -19,15 +20,17 @@ JOBS = [
     (Machine(), ["sleep-vllm", "learning-vllm"]),
     (Machine(cards=2), ["tensor-parallel"]),
     (Machine(cards=2), ["zero"]),
-    (Machine(), ["example", "adapter", "routing"]),
-    (Machine(), ["transfer", *GRADIENTS, "many-models", "hub-kernels"]),
+    (Machine(), ["example", "adapter", "qlora", "routing"]),
+    (Machine(), ["transfer", *GRADIENTS, "chunks", "many-models", "hub-kernels"]),
     (Machine(), ["sleep-transformers", "learning-transformers", "accumulation", "offload"]),
+    (Machine(cards=2), ["adamw-8bit", "adamw-8bit-ranks"]),
     (Machine("count"), ["launches", "syncs"]),
 ]
-RECIPES = "dapo_math gsm8k_lora 7b gsm8k calculator colours endpoint last_word ppo_sentiment recall".split()
+RECIPES = "dapo_math gsm8k_lora 7b 7b-8bit gsm8k calculator colours endpoint last_word ppo_sentiment recall".split()
 FIT_JOBS = [
     *((Machine("count"), [f"fits-{name}"]) for name in RECIPES),
-    *((Machine("count", gib=24), [f"fits-{name}"]) for name in ("gsm8k", "calculator")),
+    *((Machine("count", gib=24), [f"fits-{name}"]) for name in ("gsm8k", "calculator", "8b-qlora")),
+    (Machine("count"), ["fits-32b-lora"]),
 ]
 LONGEST_JOB = 1200  # seconds
 

@@ -11,6 +11,7 @@ from lightning_rollout.data.supervised import Supervised
 from lightning_rollout.datamodule import RolloutDataModule
 from lightning_rollout.monitoring.checks import UpdateChecks
 from lightning_rollout.monitoring.reporter import Reporter
+from lightning_rollout.policy import router_loss
 from lightning_rollout.records import ExperienceBatch
 from lightning_rollout.rollout.coordinator import Coordinator
 from lightning_rollout.rollout.feedback import EndpointSource
@@ -20,13 +21,22 @@ from lightning_rollout.rollout.prompts import OrderedPrompts, PromptSupply, Samp
 from lightning_rollout.rollout.schedule import Schedule, Shape
 from lightning_rollout.rollout.sources import DatasetSource, GroupSource, NoSource, StalenessSource
 from lightning_rollout.rollout.staleness import StalenessScheduler
-from lightning_rollout.run.preflight import check_training, checked_data, fit_lengths, sequences_at_once
+from lightning_rollout.run.preflight import (
+    check_training,
+    checked_data,
+    fit_lengths,
+    may_train_on_images,
+    memory_demand,
+    sequences_at_once,
+)
 from lightning_rollout.run.settings import run_settings
 from lightning_rollout.run.state import RunState
 from lightning_rollout.strategies.checkpoints import load_without_a_shared_disk, save_atomically
 from lightning_rollout.strategies.kinds import prepare_strategy, uses_deepspeed, world
 from lightning_rollout.strategies.signals import Requeue, save_and_requeue
 from lightning_rollout.training.experience import ExperienceMaker
+from lightning_rollout.training.fitting import Fitting
+from lightning_rollout.training.optimizers import require_compact_support
 from lightning_rollout.training.policy import Policy
 from lightning_rollout.utils.disk import DISK_REMEDY, is_full_disk
 
@@ -54,6 +64,7 @@ class Run:
         self._checks = UpdateChecks(options.max_logprob_gap)
         data = checked_data(trainer, stage, options)
         prepare_strategy(trainer)
+        require_compact_support(trainer, module)
         save_atomically(trainer.strategy)
         load_without_a_shared_disk(trainer.strategy)
         engines = options.engine.count(trainer.world_size)
@@ -66,20 +77,23 @@ class Run:
         max_model_len = fit_lengths(data, stage, self.policy, options)
         if data.supervised and stage == "fit":
             self._prepare_supervised(data.supervised, module)
+        if stage == "fit":
+            self.policy.choose_what_trains(may_train_on_images(data, options))
         stop_ids = options.runner.renderer.stop_ids
         options.sampling = replace(options.sampling, stop_ids=stop_ids)
         options.val_sampling = replace(options.val_sampling, stop_ids=stop_ids)
 
         scheduler = StalenessScheduler(options.max_staleness, options.prompts_ahead, options.engine.overlaps_training)
         sequences = sequences_at_once(trainer, data, options, engines, scheduler)
-        self.generation = Generation(trainer, self.policy, options, max_model_len, sequences)
+        self.fitting = Fitting(trainer, self.policy, memory_demand(trainer, data, options, max_model_len))
+        self.generation = Generation(trainer, self.policy, options, self.fitting, max_model_len, sequences)
         self.coordinator = Coordinator(
             trainer=trainer,
             options=options,
             generation=self.generation,
             source=self._source(data, scheduler) if stage == "fit" else NoSource(),
             supervised=data.supervised,
-            experience=ExperienceMaker(trainer, self.policy, options.sampling, data.max_tokens_per_microbatch),
+            experience=ExperienceMaker(trainer, self.policy, options.sampling, self.fitting),
             reporter=reporter,
             schedule=Schedule(self._shape(data)),
             seed=trainer.strategy.broadcast(torch.initial_seed() if options.seed is None else options.seed),
@@ -101,6 +115,8 @@ class Run:
 
     def check_update(self, optimizer: Any) -> None:
         """Raises, or drops the gradient, if the optimizer must not step on it."""
+        if self.policy.balances_experts:
+            router_loss.require_added(self._reporter.microbatches)
         metrics = self._checks.run(self.trainer, self._reporter.microbatches, optimizer)
         self._reporter.add(metrics)
 

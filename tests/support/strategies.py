@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from lightning_rollout import ExportModel, PolicyModule, Supervised, make_algorithm
 from tests import tiny
 from tests.runs import fit
+from tests.support.adapters import NF4, all_linear, dora_with_copies
 
 GAP = "sampling/sampling_logp_difference/mean"
 
@@ -144,10 +145,14 @@ def started(engine, source, device=tiny.CPU, **options):
 
 
 def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options):
-    """A case is a strategy and perhaps a variant, as in "zero3+lora"."""
+    """A case is a strategy and perhaps a variant, as in "zero3+lora".
+
+    After the strategy, "-chunks" cuts every sequence, and "-shared" also has the ranks share each chunk.
+    """
     gaps = {}
     for case in cases:
         name, _, variant = case.partition("+")
+        name, _, cut = name.partition("-")
         ppo = make_algorithm("ppo", num_minibatches=2, beta=0.3, kl_target=0.01, kl_horizon=4, entropy_coef=0.05)
         rlhf = {
             "module": {"algorithm": ppo, "learning_rate": 0.3, "critic_learning_rate": 0.1},
@@ -155,20 +160,32 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
             "accumulate_grad_batches": 1,
             "max_steps": 7,
         }
+        compact = {"module": {"optimizer": "adamw_8bit"}, "rollout": {"offload": "all"}, "precision": "bf16-mixed"}
+        compact["max_steps"] = 2
         options = {
+            "8bit": compact,
+            "8bit_resumed": compact | {"ckpt_path": Path(f"{name}+8bit", "step=1.ckpt")},
             "ppo": rlhf,
             "ppo_resumed": rlhf | {"ckpt_path": Path(f"{name}+ppo", "step=5.ckpt")},
             "dapo": {"module": {"algorithm": "dapo"}, "rollout": {"reward_funcs": rarely}},
             "": {},
             "reseeded": {"rollout": {"seed": 1}},
             "lora": {"module": {"peft_config": lora()}},
+            "lora_resumed": {"module": {"peft_config": lora()}, "ckpt_path": Path(f"{name}+lora", "step=1.ckpt")},
+            "dora": {"module": {"peft_config": dora_with_copies(), "algorithm": make_algorithm("grpo", beta=0.3)}},
+            "qlora": {"module": {"peft_config": lora(), "model_init_kwargs": {"quantization_config": NF4}}},
+            "lora_moe": {"module": {"peft_config": all_linear()}, "rollout": {"replay_routing": True}},
             "bf16": {"precision": "bf16-mixed", "max_steps": 1},
             "offload": {"rollout": {"offload": "all"}},
-            "moe": {"rollout": {"replay_routing": True}},
+            "moe": {"rollout": {"replay_routing": True}, "module": {"router_aux_loss_coef": 0.1}},
             "hybrid": {"data": {"max_tokens_per_microbatch": 300}},
             "supervised": {"data": with_supervised_rows(), "rollout": {"temperature": 0.8}},
             "resumed": {"ckpt_path": Path(name, "step=1.ckpt")},
         }[variant]
+        if cut:
+            options["data"] = options.get("data", {}) | {"max_tokens_per_microbatch": 6 if cut == "shared" else 12}
+            sharing = {"context_parallel_size": devices if cut == "shared" else 1, "offload_activations": True}
+            options["rollout"] = options.get("rollout", {}) | sharing
         gaps[case] = train(name, engine, source, Path(case), device, devices, **options | trainer_options)
     return gaps
 
@@ -181,7 +198,8 @@ def flat_weights(folder):
 def error_against_one_process(folder, case):
     """Between what the two runs added to the weights."""
     variant = case.partition("+")[2]
-    start = flat_weights(folder / (variant if variant in ("moe", "hybrid") else "llama"))
-    has_own_baseline = variant in ("lora", "moe", "hybrid", "bf16", "ppo", "dapo", "supervised")
+    source = {"moe": "moe", "lora_moe": "moe", "hybrid": "hybrid"}.get(variant, "llama")
+    start = flat_weights(folder / source)
+    has_own_baseline = variant not in ("", "reseeded", "offload", "resumed")
     runs = (case, f"one+{variant}" if has_own_baseline else "one")
     return tiny.relative_error(*(flat_weights(folder / run / "model") - start for run in runs))
