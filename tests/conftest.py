@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 import psutil
 import pytest
@@ -8,10 +9,11 @@ import pytest
 from lightning_rollout import TransformersEngine, VLLMEngine
 from lightning_rollout.utils.memory import release_cached_memory
 from tests import tiny
-from tests.support.paths import search_path
+from tests.support.paths import SITE, search_path
 
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # on a GPU, the fp32 comparisons need more than TF32
 os.environ["PYTHONPATH"] = search_path(*filter(None, [os.environ.get("PYTHONPATH")]))
+sys.path.append(str(SITE))  # engines and reward workers get this list as their PYTHONPATH
 
 
 # Each takes a third of a 24 GB machine or more, and near its end Ray kills actors.
