@@ -119,7 +119,8 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
         for module in (*decoder_layers(unit).values(), *filter(reads_childrens_weights, unit.modules())):
             deepspeed.utils.set_z3_leaf_module(module, True)
         for module in filter(_reads_an_embedding, unit.modules()):
-            deepspeed.zero.register_external_parameter(module, module.get_input_embeddings().weight)
+            embedding = module.get_submodule("language_model.embed_tokens")
+            deepspeed.zero.register_external_parameter(module, embedding.weight)
         return unit
 
     return shard
