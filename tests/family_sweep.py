@@ -3,18 +3,24 @@
 It compares logprobs, or on the stub GPU, where few of these models can generate, the weights' bits.
 """
 
+import os
 import sys
 from functools import partial
 
 
 def main(chosen):
-    # Not at the top, which the trainer's process for the bits would import again.
+    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1"}
+    os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+    # Not at the top, which the process that sends the weights would import again.
+    from vllm.model_executor.models import registry
+
     from tests import gpu_check
     from tests.families import FAMILIES
     from tests.gpu import ON_THE_STUB, families
 
     if unknown := set(chosen) - set(FAMILIES):
         sys.exit(f"There is no family {sorted(unknown)}. There are {FAMILIES}.")
+    registry._run_in_subprocess = lambda function: function()  # or it imports vLLM anew to look at each model's class
     checks = {}
     for family in chosen or FAMILIES:
         if ON_THE_STUB:

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -151,24 +150,15 @@ def forward_through(around: Callable[..., Any], layer: Any, *args: Any, **kwargs
     return call(*args)
 
 
-def known_conversions(model: Any) -> list[Any]:
-    """Every renaming and conversion that `from_pretrained` would try on a checkpoint of this model."""
-    return get_model_conversion_mapping(model, add_legacy=False)
-
-
 def default_conversions(model: Any) -> list[Any]:
-    """Those of a published checkpoint. A prefix of the whole model's is there only in that of a larger model."""
-    return [one for one in known_conversions(model) if one.scope_prefix or not isinstance(one, PrefixChange)]
+    """From a published checkpoint to the model. Only a larger model's has a prefix around the whole model."""
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    return [one for one in conversions if one.scope_prefix or not isinstance(one, PrefixChange)]
 
 
-def used_conversions(model: Any) -> list[Any] | None:
-    """Those that `from_pretrained` applied to this model, if it says."""
-    return getattr(model, "_weight_conversions", None)
-
-
-def names_in_memory(model: Any, conversions: list[Any], keys: Iterable[str]) -> tuple[dict[str, str], list[Any]]:
+def names_in_memory(model: Any, keys: Iterable[str]) -> tuple[dict[str, str], list[Any]]:
     """The weight that each of a checkpoint's keys is read into, if there is one, and the conversions that match."""
-    conversions = deepcopy(conversions)  # each remembers whether it has matched
+    conversions = get_model_conversion_mapping(model, add_legacy=False)  # new ones, which remember if they match
     renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
     converters = [one for one in conversions if isinstance(one, WeightConverter)]
     weights = model.state_dict()

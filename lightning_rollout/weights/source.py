@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from lightning_rollout.patches.transformers import known_conversions, names_in_memory, used_conversions
+from lightning_rollout.patches.transformers import names_in_memory
 from lightning_rollout.weights.architecture import make_skeleton
 from lightning_rollout.weights.names import CheckpointNames
 
@@ -24,21 +24,20 @@ _LAST_PART = re.compile(r"\.(weight\..+|[^.]+)$")  # what follows a layer's name
 class Source:
     """`config` and `names` are for the export."""
 
-    def __init__(self, folder: Path, model: Any, model_class: Any, config: Any) -> None:
+    def __init__(self, folder: Path, model_class: Any, config: Any) -> None:
         self._folder = folder
         self._files = _files_by_key(folder)
         stored = _stored_config(folder)
-        is_quantised = "quantization_config" in stored
         skeleton = make_skeleton(model_class, config)
-        tried = used_conversions(model)
-        if tried is None or is_quantised or getattr(model, "is_quantized", False):  # a quantiser adds its own
-            tried = known_conversions(skeleton)
-        loaded, conversions = names_in_memory(skeleton, tried, self._files)
+        loaded, conversions = names_in_memory(skeleton, self._files)
         self.names = CheckpointNames(model_class, config, conversions)
         self.config = config
         self._unloaded = [key for key in self._files if key not in loaded]
-        if is_quantised:
-            self._unloaded = self._without_quantised(skeleton, tried, loaded)
+        if "quantization_config" in stored:
+            self._unloaded = self._without_quantised(skeleton, loaded)
+        elif self._unloaded and not _fills(loaded, skeleton):  # then these may be its weights under other names
+            _warn_of_loss(f"the names in {folder} are not the model's")
+            self._unloaded = []
         if stored.get("model_type") != config.model_type == stored.get("text_config", {}).get("model_type"):
             self.config = self._around(config)
             self.names.keys |= {name: key for key, name in loaded.items() if name in self.names.keys}
@@ -58,10 +57,10 @@ class Source:
         vars(whole).pop("quantization_config", None)
         return whole
 
-    def _without_quantised(self, skeleton: Any, conversions: list[Any], loaded: dict[str, str]) -> list[str]:
+    def _without_quantised(self, skeleton: Any, loaded: dict[str, str]) -> list[str]:
         """The export is not quantised, so it can hold neither the loaded layers' scales nor other layers' codes."""
         weight_beside = {key: _LAST_PART.sub(".weight", key) for key in self._unloaded}
-        in_the_model, _ = names_in_memory(skeleton, conversions, weight_beside.values())
+        in_the_model, _ = names_in_memory(skeleton, weight_beside.values())
         taken = in_the_model.keys() | {_LAST_PART.sub(".weight", key) for key in loaded}
         others = [key for key in self._unloaded if weight_beside[key] not in taken]
         if all(self._is_plain(key) for key in others):
@@ -85,10 +84,16 @@ def find_source(model: Any, model_class: Any, config: Any, read_with: Mapping[st
         layers = (stored.get("text_config") or stored).get("num_hidden_layers")
         if layers not in (None, getattr(config.get_text_config(), "num_hidden_layers", None)):
             return None
-        return Source(folder, model, model_class, config)
+        return Source(folder, model_class, config)
     except OSError:
         _warn_of_loss(f"the safetensors files of {model.name_or_path!r} are not on this machine")
         return None
+
+
+def _fills(loaded: dict[str, str], skeleton: Any) -> bool:
+    """Whether each parameter is read from some key. A tied one needs only one."""
+    weights = skeleton.state_dict(keep_vars=True)
+    return {id(weights[name]) for name in loaded.values()} >= set(map(id, skeleton.parameters()))
 
 
 def _stored_config(folder: Path) -> dict[str, Any]:

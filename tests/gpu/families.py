@@ -1,87 +1,72 @@
-"""vLLM follows the trainer, for each family of models. tests/family_sweep.py runs these."""
+"""vLLM follows the trainer, for each family of models. tests/family_sweep.py runs these.
+
+To spare each family the start of two processes, vLLM runs in this one, with our arguments and our worker extension.
+"""
 
 import multiprocessing
 import pickle
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
+from vllm import LLMEngine, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from lightning_rollout import RemoteEngine, VLLMEngine
-from lightning_rollout.engines.spec import ModelSpec
+from lightning_rollout.engines.spec import ModelSpec, sampling_arguments
+from lightning_rollout.engines.vllm.backend import engine_arguments
 from lightning_rollout.engines.vllm.names import VLLMNames
-from lightning_rollout.records import Sampling
+from lightning_rollout.records import Completion, Request, Sampling
 from lightning_rollout.weights.export import Export
 from tests import families, tiny
 from tests.gpu import require, sending
-from tests.support import quick_vllm
+from tests.runs import fit, make_module
+from tests.support.servers import vllm_serve
 
 PROMPTS = [[tiny.BOS, *range(2, length)] for length in (4, 20, 60, 60)]
+SMALL = {"kv_cache_memory_bytes": 1 << 27, "max_num_seqs": 4, "max_num_batched_tokens": 512, "skip_mm_profiling": True}
 # CUDA IPC needs a second process, which starts when it is first used.
 _TRAINER = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def processor_of(family):
-    if family not in families.VISION:
-        return None
-    processor = families.make_tokenizer(family)
-    if family == "gemma3":  # vLLM looks them up
-        processor.tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
-    return processor
-
-
-def with_every_expert(family, **changes):
-    """bf16's rounding flips the choices of so small a router."""
-    if getattr(families.make_model(family).config, "num_experts_per_tok", None):
-        changes["num_experts_per_tok"] = 4
-    return families.make_model(family, **changes)
-
-
-def perturb(model):
-    """Also the buffers that a checkpoint holds, such as a router's bias."""
-    tiny.perturb(model, 0.05)
-    for name, buffer in model.named_buffers():
-        if name in model.state_dict():
-            buffer.add_(torch.randn_like(buffer), alpha=0.05)
-
-
 def check_logprobs(device, family):
-    """After each sync the engine's logprobs are the trainer's, and not those of the weights before."""
-    model = with_every_expert(family).to(device).eval()
+    """After each sync the engine's logprobs are the trainer's, and not those of other weights."""
+    model = _make_model(family).eval()
     model.set_attn_implementation("eager")
+    spec = _spec(family, model, device)
     gaps = []
     stale = []
-    with closing(VLLMEngine(dtype="bfloat16", buffer_bytes=20_000, kv_cache_memory_bytes=1 << 27)) as engine:
-        engine.backend = quick_vllm.make_backend
-        engine.start(model, 128, processor=processor_of(family), max_sequences=len(PROMPTS))
-        for version in range(3):
-            tiny.wake(engine, model, version)
-            completions = tiny.generate(engine, PROMPTS, Sampling(16))
+    with _folder() as folder, ExitStack() as ending:
+        ending.callback(cleanup_dist_env_and_memory)
+        engine = LLMEngine.from_engine_args(_arguments(spec, folder))
+        ending.callback(engine.engine_core.shutdown)
+        (worker,) = engine.collective_rpc(lambda wrapper: wrapper)
+        sync = _connect(worker, spec)
+        for _ in range(3):
+            sync(model)
+            engine.reset_prefix_cache()
+            completions = _generate(engine)
             gaps.append(tiny.logprob_gap(model, completions))
-            perturb(model)
+            _perturb(model)
             stale.append(tiny.logprob_gap(model, completions))
-    return require(max(gaps) < 0.1 and min(stale) > 0.25, f"gap {max(gaps):.3f} (stale weights: {min(stale):.2f})")
+    return _compare(max(gaps), min(stale))
 
 
 def check_server(device, family):
     """A stock `vllm serve` starts from another model's weights, and takes the trainer's through a folder."""
-    from tests.runs import fit, make_module
-    from tests.support.servers import vllm_serve
-
     untied = {"tie_word_embeddings": False}  # the CPU build does not reload a tied head
-    arguments = ["--logprobs-mode=processed_logprobs", "--dtype=bfloat16"]
-    with tempfile.TemporaryDirectory() as scratch:
-        served = Path(scratch, "served")
-        with_every_expert(family, seed=1, **untied).save_pretrained(served)
-        families.make_tokenizer(family).save_pretrained(served)
-        with vllm_serve(served, *arguments, VLLM_SERVER_DEV_MODE="1") as url:
-            module = make_module(with_every_expert(family, **untied), learning_rate=0.02)
-            run = fit(RemoteEngine(url, f"{scratch}/shared"), module, max_steps=3, accelerator=device.type)
+    with _folder() as folder:
+        _make_model(family, seed=1, **untied).save_pretrained(folder)
+        families.make_tokenizer(family).save_pretrained(folder)
+        with vllm_serve(folder, "--logprobs-mode=processed_logprobs", VLLM_SERVER_DEV_MODE="1") as url:
+            module = make_module(_make_model(family, **untied), learning_rate=0.02)
+            run = fit(RemoteEngine(url, folder.with_name("shared")), module, max_steps=3, accelerator=device.type)
     gap = max(metrics["sampling/sampling_logp_difference/mean"] for metrics in run.metrics)
-    stale = tiny.logprob_gap(with_every_expert(family, **untied), [one.turns[0] for one in run.episodes[-16:]])
-    return require(gap < 0.1 and stale > 0.25, f"gap {gap:.3f} (stale weights: {stale:.2f})")
+    latest = [episode.turns[0] for episode in run.episodes[-16:]]
+    return _compare(gap, tiny.logprob_gap(_make_model(family, **untied), latest))
 
 
 def check_bits(device, family):
@@ -89,30 +74,54 @@ def check_bits(device, family):
 
     The first sync goes through the loader, and the later ones through the load plan where there is one.
     """
-    from lightning_rollout.engines.vllm.backend import engine_arguments
-
-    quick_vllm.inspect_models_here()
-    model = families.make_model(family).bfloat16()
-    perturb(model)
-    other = families.make_model(family, seed=1).bfloat16()
-    perturb(other)
-    spec = ModelSpec.of(model, device, torch.bfloat16, 128, False, processor_of(family))
-    options = VLLMEngine().backend_options(device)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "model")
-        with _worker(engine_arguments(spec, options, folder)) as worker:
+    model, other = [_perturb(_make_model(family, seed=seed).bfloat16()) for seed in (0, 1)]
+    spec = _spec(family, model, device)
+    synced = []
+    with _folder() as folder:
+        with _worker(_arguments(spec, folder)) as worker:
             sync = _connect(worker, spec)
-            first, stale, last = [sync(one) for one in (model, other, model)]
+            for one in (model, other, model):
+                sync(one)
+                synced.append(_weights(worker))
             is_planned = worker._rollout_plan is not None
-        arguments = engine_arguments(spec, options | {"load_format": "safetensors"}, folder)
+        arguments = _arguments(spec, folder, load_format="safetensors")
         model.save_pretrained(folder, state_dict=_as_published(model))
         with _worker(arguments) as worker:
             expected = _weights(worker)
-    wrong = [name for name in expected for synced in (first, last) if not torch.equal(synced[name], expected[name])]
-    require(not wrong, f"other bits in {sorted(set(wrong))}")
-    same = [name for name in expected if torch.equal(stale[name], expected[name]) and not name.endswith("_scale")]
-    require(not same, f"another model's weights left {same} as they were")
+    first, stale, last = [{name for name in expected if torch.equal(one[name], expected[name])} for one in synced]
+    require(first == last == expected.keys(), f"other bits in {sorted(expected.keys() - (first & last))}")
+    # Attention's scales are vLLM's own.
+    require(all(name.endswith("_scale") for name in stale), f"another model's weights left {sorted(stale)} alone")
     return f"{len(expected)} tensors, through the {'load plan' if is_planned else 'loader'}"
+
+
+def _make_model(family, **changes):
+    """With every expert chosen, since bf16's rounding flips the choices of so small a router."""
+    if getattr(families.make_model(family).config, "num_experts_per_tok", None):
+        changes["num_experts_per_tok"] = 4
+    return families.make_model(family, **changes)
+
+
+def _perturb(model):
+    """Also the buffers that a checkpoint holds, such as a router's bias."""
+    for weight in model.state_dict().values():
+        weight.add_(torch.randn_like(weight), alpha=0.05)
+    return model
+
+
+def _compare(gap, stale):
+    return require(gap < 0.1 and stale > 0.25, f"gap {gap:.3f} (stale weights: {stale:.2f})")
+
+
+def _spec(family, model, device):
+    processor = families.make_tokenizer(family) if family in families.VISION else None
+    if family == "gemma3":  # vLLM looks them up
+        processor.tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
+    return ModelSpec.of(model, device, torch.bfloat16, 128, False, processor)
+
+
+def _arguments(spec, folder, **changes):
+    return engine_arguments(spec, VLLMEngine(**SMALL | changes).backend_options(spec.device), folder)
 
 
 def _as_published(model):
@@ -122,22 +131,24 @@ def _as_published(model):
 
 
 @contextmanager
-def _worker(arguments):
-    """In this process, with its model built and never run: most of these models' kernels have no stand-in."""
-    from vllm.distributed import cleanup_dist_env_and_memory
-    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+def _folder():
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch, "model")
 
+
+@contextmanager
+def _worker(arguments):
+    """With its model built and never run: most of these models' kernels have no stand-in on the stub."""
     arguments.attention_backend = None  # the stub's choice has no latent attention
-    executor = UniProcExecutor(arguments.create_engine_config())
-    try:
+    with ExitStack() as ending:
+        ending.callback(cleanup_dist_env_and_memory)
+        executor = UniProcExecutor(arguments.create_engine_config())
+        ending.callback(executor.shutdown)
         yield executor.driver_worker.worker
-    finally:
-        executor.shutdown()
-        cleanup_dist_env_and_memory()
 
 
 def _connect(worker, spec):
-    """Returns a function that sends a model, and returns what the worker then holds."""
+    """Returns a function that sends it a model's weights."""
     address = worker.rollout_listen(pickle.dumps(VLLMNames(spec.model_class, spec.config)))
     _TRAINER.submit(sending.connect, address, spec.device).result()
     worker.rollout_accept()
@@ -147,9 +158,21 @@ def _connect(worker, spec):
         sent = _TRAINER.submit(sending.send, address, shards, spec.device)
         worker.rollout_load_weights()
         sent.result()
-        return _weights(worker)
 
     return sync
+
+
+def _generate(engine):
+    for seed, prompt in enumerate(PROMPTS):
+        sampling = SamplingParams(**sampling_arguments(Request(prompt, Sampling(16), seed)), logprobs=0)
+        engine.add_request(str(seed), {"prompt_token_ids": prompt}, sampling)
+    completions = []
+    while engine.has_unfinished_requests():
+        for result in filter(lambda result: result.finished, engine.step()):
+            (output,) = result.outputs
+            logprobs = [place[token].logprob for token, place in zip(output.token_ids, output.logprobs, strict=True)]
+            completions.append(Completion(result.prompt_token_ids, list(output.token_ids), logprobs, "length", 0))
+    return completions
 
 
 def _weights(worker):

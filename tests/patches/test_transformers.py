@@ -146,14 +146,12 @@ def test_a_layer_looks_its_function_up_in_its_file(kind, name, monkeypatch):
 
 def test_conversions_lead_from_a_checkpoints_keys_to_the_weights_and_back():
     model = tiny.make_model("mixtral", num_local_experts=2)
-    model.save_pretrained("saved")
-    assert patches.used_conversions(model) is None
-    used = patches.used_conversions(AutoModelForCausalLM.from_pretrained("saved"))
-    assert len(used) == len(patches.default_conversions(model)) == 3
+    assert len(patches.default_conversions(model)) == 3
     key = "model.layers.0.block_sparse_moe.experts.1.w2.weight"
     name = "model.layers.0.mlp.experts.down_proj"
-    names, matched = patches.names_in_memory(model, patches.known_conversions(model), [key, "mtp.weight"])
+    names, matched = patches.names_in_memory(model, [key, "mtp.weight"])
     assert names == {key: name} and len(matched) == 2
+    assert patches.names_in_memory(model, [])[1] == []
     assert patches.converted_together(matched, [name, "lm_head.weight"]) == [[name]]
     weight = model.get_parameter(name)
     assert torch.equal(patches.undo_conversions(model, matched, {name: weight})[key], weight[1])

@@ -71,6 +71,15 @@ def test_a_trained_weight_is_not_kept_under_its_older_name():
     assert_same_logits(AutoModelForCausalLM, model)
 
 
+def test_nor_under_a_name_that_only_the_user_knows():
+    tiny.make_model().save_pretrained("source")
+    save_file({key.replace("mlp", "own"): weight.clone() for key, weight in load_file(SOURCE).items()}, SOURCE)
+    model = AutoModelForCausalLM.from_pretrained("source", key_mapping={"own": "mlp"})
+    with pytest.warns(UserWarning, match="are not the model's"):
+        assert not any("own." in key for key in train_and_export(make_module(model)))
+    assert_same_logits(AutoModelForCausalLM, model)
+
+
 def test_layers_that_were_cut_off_stay_out():
     tiny.make_model().save_pretrained("source")
     model = AutoModelForCausalLM.from_pretrained("source", num_hidden_layers=1)

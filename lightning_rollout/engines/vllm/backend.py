@@ -79,6 +79,7 @@ def engine_arguments(spec: ModelSpec, options: dict[str, Any], folder: Path) -> 
         "load_format": "dummy",
         "skip_tokenizer_init": spec.processor is None,
         "language_model_only": spec.processor is None,
+        "limit_mm_per_prompt": {"video": 0, "audio": 0},  # never sent, and vLLM would keep room for them
         "generation_config": "vllm",
         "dtype": str(spec.dtype).removeprefix("torch."),
         "max_model_len": spec.max_model_len,

@@ -10,14 +10,15 @@ import torch
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
+from lightning_rollout import VLLMEngine
 from lightning_rollout.engines.vllm.names import VLLMNames
 from lightning_rollout.engines.vllm.worker import StagingWorkerExtension
 from lightning_rollout.errors import EngineError
+from lightning_rollout.records import Sampling
 from lightning_rollout.weights.architecture import architecture
 from lightning_rollout.weights.export import Export
 from lightning_rollout.weights.staging import WeightSender
-from tests import tiny
-from tests.gpu.families import check_logprobs
+from tests import families, tiny
 
 FAULTY = "model.layers.1.mlp.up_proj.weight"
 
@@ -68,7 +69,14 @@ def test_a_weight_that_is_reported_as_loaded_and_was_not_taken_is_named(has_bias
         sync_with(torch.Tensor.copy_, mlp_bias=has_bias)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5"])
-def test_vllm_follows_the_trainer(family):
-    """`make families` has the other families."""
-    check_logprobs(torch.device(tiny.DEVICE), family)
+def test_vllm_follows_gpt_oss():
+    """Its loader loses stacked experts, and in vLLM 0.32 the sinks. `make families` has the other families."""
+    model = families.make_model("gpt_oss", num_experts_per_tok=4).to(tiny.DEVICE).eval()  # or rounding flips choices
+    with closing(VLLMEngine(dtype="bfloat16", kv_cache_memory_bytes=1 << 26)) as engine:
+        engine.start(model, max_model_len=64)
+        for version in range(2):
+            tiny.wake(engine, model, version)
+            completions = tiny.generate(engine, [[tiny.BOS, 9], list(range(40))] * 2, Sampling(16))
+            assert tiny.logprob_gap(model, completions) < 0.1
+            tiny.perturb(model, 0.05)
+            assert tiny.logprob_gap(model, completions) > 0.25
