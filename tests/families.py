@@ -80,7 +80,7 @@ TEXT = {
     },
     "qwen2_5_vl": {"head_dim": ..., "rope_parameters": _ROPE | {"mrope_section": [4, 6, 6]}},
     "qwen3_vl": {"rope_parameters": _INTERLEAVED | {"mrope_section": [6, 5, 5]}},
-    "deepseek_v3": _SHARED_EXPERTS | _LATENT_ATTENTION,
+    "deepseek_v3": _SHARED_EXPERTS | _LATENT_ATTENTION | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "glm4_moe": _SHARED_EXPERTS,
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "lfm2": {"head_dim": ..., "conv_dim": 64, "block_dim": 64},
@@ -98,7 +98,8 @@ VISION = {
     },
     "gemma4": {
         "vision_config": _GEMMA_TOWER
-        | {"num_key_value_heads": 2, "head_dim": 32, "patch_size": 4, "position_embedding_size": 256},
+        | {"num_key_value_heads": 2, "head_dim": 32, "patch_size": 4, "position_embedding_size": 256}
+        | {"default_output_length": 70},
         "boi_token_id": START,
         "eoi_token_id": END,
         "image_token_id": IMAGE,

@@ -21,14 +21,8 @@ def main(chosen):
     if unknown := set(chosen) - set(FAMILIES):
         sys.exit(f"There is no family {sorted(unknown)}. There are {FAMILIES}.")
     registry._run_in_subprocess = lambda function: function()  # or it imports vLLM anew to look at each model's class
-    checks = {}
-    for family in chosen or FAMILIES:
-        if ON_THE_STUB:
-            checks[f"bits-{family}"] = (partial(families.check_bits, family=family), ())
-            continue
-        checks[f"logprobs-{family}"] = (partial(families.check_logprobs, family=family), ())
-        if family == "mixtral":  # whose names differ most from a checkpoint's
-            checks[f"server-{family}"] = (partial(families.check_server, family=family), ())
+    kind, check = ("bits", families.check_bits) if ON_THE_STUB else ("logprobs", families.check_logprobs)
+    checks = {f"{kind}-{family}": (partial(check, family=family), ()) for family in chosen or FAMILIES}
     gpu_check.run(checks, ())
 
 

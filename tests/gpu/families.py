@@ -15,26 +15,31 @@ from vllm import LLMEngine, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from lightning_rollout import RemoteEngine, VLLMEngine
+from lightning_rollout import VLLMEngine
 from lightning_rollout.engines.spec import ModelSpec, sampling_arguments
 from lightning_rollout.engines.vllm.backend import engine_arguments
 from lightning_rollout.engines.vllm.names import VLLMNames
 from lightning_rollout.records import Completion, Request, Sampling
 from lightning_rollout.weights.export import Export
+from lightning_rollout.weights.files import write_weights
 from tests import families, tiny
 from tests.gpu import require, sending
-from tests.runs import fit, make_module
-from tests.support.servers import vllm_serve
 
 PROMPTS = [[tiny.BOS, *range(2, length)] for length in (4, 20, 60, 60)]
 SMALL = {"kv_cache_memory_bytes": 1 << 27, "max_num_seqs": 4, "max_num_batched_tokens": 512, "skip_mm_profiling": True}
+_FOR_LOGPROBS = {
+    # With larger embeddings Gemma repeats its last token, whatever its other weights are.
+    "gemma3": {"initializer_range": 0.03},
+    "gemma4": {"initializer_range": 0.03},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "mlp", "full_attention"]},  # no CPU kernel for its experts
+}
 # CUDA IPC needs a second process, which starts when it is first used.
 _TRAINER = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def check_logprobs(device, family):
     """After each sync the engine's logprobs are the trainer's, and not those of other weights."""
-    model = _make_model(family).eval()
+    model = _make_model(family, **_FOR_LOGPROBS.get(family, {})).eval()
     model.set_attn_implementation("eager")
     spec = _spec(family, model, device)
     gaps = []
@@ -52,27 +57,14 @@ def check_logprobs(device, family):
             gaps.append(tiny.logprob_gap(model, completions))
             _perturb(model)
             stale.append(tiny.logprob_gap(model, completions))
-    return _compare(max(gaps), min(stale))
-
-
-def check_server(device, family):
-    """A stock `vllm serve` starts from another model's weights, and takes the trainer's through a folder."""
-    untied = {"tie_word_embeddings": False}  # the CPU build does not reload a tied head
-    with _folder() as folder:
-        _make_model(family, seed=1, **untied).save_pretrained(folder)
-        families.make_tokenizer(family).save_pretrained(folder)
-        with vllm_serve(folder, "--logprobs-mode=processed_logprobs", VLLM_SERVER_DEV_MODE="1") as url:
-            module = make_module(_make_model(family, **untied), learning_rate=0.02)
-            run = fit(RemoteEngine(url, folder.with_name("shared")), module, max_steps=3, accelerator=device.type)
-    gap = max(metrics["sampling/sampling_logp_difference/mean"] for metrics in run.metrics)
-    latest = [episode.turns[0] for episode in run.episodes[-16:]]
-    return _compare(gap, tiny.logprob_gap(_make_model(family, **untied), latest))
+    return require(max(gaps) < 0.1 and min(stale) > 0.25, f"gap {max(gaps):.3f} (stale weights: {min(stale):.2f})")
 
 
 def check_bits(device, family):
     """After a sync, vLLM's worker holds the bits that it reads itself from Transformers' own `save_pretrained`.
 
-    The first sync goes through the loader, and the later ones through the load plan where there is one.
+    The first sync goes through the loader, and the later ones through the load plan where there is one. A stock
+    server's way, from a folder, gives the same.
     """
     model, other = [_perturb(_make_model(family, seed=seed).bfloat16()) for seed in (0, 1)]
     spec = _spec(family, model, device)
@@ -88,6 +80,12 @@ def check_bits(device, family):
         model.save_pretrained(folder, state_dict=_as_published(model))
         with _worker(arguments) as worker:
             expected = _weights(worker)
+            shared = folder.with_name("shared")
+            shared.mkdir()
+            weights = ((one.name, one.values.view(one.shape)) for one in Export(other, tiny.CPU).weights(spec.dtype))
+            write_weights(VLLMNames(spec.model_class, spec.config).convert(weights), shared)
+            worker.reload_weights(weights_path=str(shared))
+            torch.testing.assert_close(_weights(worker), synced[1], atol=0, rtol=0)
     first, stale, last = [{name for name in expected if torch.equal(one[name], expected[name])} for one in synced]
     require(first == last == expected.keys(), f"other bits in {sorted(expected.keys() - (first & last))}")
     # Attention's scales are vLLM's own.
@@ -107,10 +105,6 @@ def _perturb(model):
     for weight in model.state_dict().values():
         weight.add_(torch.randn_like(weight), alpha=0.05)
     return model
-
-
-def _compare(gap, stale):
-    return require(gap < 0.1 and stale > 0.25, f"gap {gap:.3f} (stale weights: {stale:.2f})")
 
 
 def _spec(family, model, device):

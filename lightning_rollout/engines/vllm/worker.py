@@ -2,14 +2,13 @@
 
 import pickle
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from lightning_rollout.engines.vllm import adapter
 from lightning_rollout.engines.vllm.load_plan import Contents, PlannedLoad
-from lightning_rollout.engines.vllm.marks import checking_taken
+from lightning_rollout.engines.vllm.marks import Marks
 from lightning_rollout.engines.vllm.names import VLLMNames
 from lightning_rollout.errors import EngineError
 from lightning_rollout.patches.vllm import load_sinks_in_place, repack_for_cpu_kernels, replacing_load_weights
@@ -19,13 +18,6 @@ from lightning_rollout.weights.staging import WeightReceiver
 
 def _without_adapter_wrappers(names: set[str]) -> set[str]:
     return {name.replace(".base_layer.", ".") for name in names}
-
-
-def _check_written(model: Any, written: set[str]) -> None:
-    names = {name for name, _ in model.named_parameters()}
-    unwritten = sorted(_without_adapter_wrappers(names) - _without_adapter_wrappers(written))
-    if unwritten:
-        raise EngineError(f"The trainer's model has no weights for vLLM's {unwritten}.")
 
 
 class StagingWorkerExtension:
@@ -57,13 +49,11 @@ class StagingWorkerExtension:
     def rollout_load_weights(self) -> None:
         with self._rollout_receiver.hanging_up_on_error():
             model = self.get_model()
-            is_quantised = self.model_config.quantization is not None
-            load_sinks_in_place()
-            with nullcontext() if self._rollout_syncs else checking_taken(model, is_quantised):
-                written = self._rollout_reload(model)
-                # A quantised model has scales that vLLM computes itself.
-                if written is not None and not self._rollout_plan and not is_quantised:
-                    _check_written(model, written)
+            if self._rollout_syncs:
+                self._rollout_reload(model)
+                self._rollout_check_written(model)
+            else:
+                self._rollout_first_load(model)
             if self.device.type == "cpu":
                 repack_for_cpu_kernels(model)
 
@@ -74,14 +64,34 @@ class StagingWorkerExtension:
         with self._rollout_receiver.hanging_up_on_error():
             adapter.install(self.model_runner.lora_manager, dict(self._rollout_receive()))
 
+    def _rollout_first_load(self, model: Any) -> None:
+        load_sinks_in_place()
+        marks = Marks(model, is_quantised=self.model_config.quantization is not None)
+        with marks.loading():
+            self._rollout_reload(model)
+        # vLLM derives some from the others, such as latent attention's.
+        reported = _without_adapter_wrappers(self._rollout_written or set())
+        self._rollout_derived = _without_adapter_wrappers(marks.overwritten) - reported
+        self._rollout_check_written(model)
+        marks.check()
+
+    def _rollout_check_written(self, model: Any) -> None:
+        """A quantised model has scales that vLLM computes itself, and a load plan has its own check."""
+        if self._rollout_written is None or self._rollout_plan or self.model_config.quantization is not None:
+            return
+        names = _without_adapter_wrappers({name for name, _ in model.named_parameters()})
+        unwritten = sorted(names - _without_adapter_wrappers(self._rollout_written) - self._rollout_derived)
+        if unwritten:
+            raise EngineError(f"The trainer's model has no weights for vLLM's {unwritten}.")
+
     def _rollout_receive(self) -> Iterator[tuple[str, torch.Tensor]]:
         """vLLM may hold on to a layer's tensors until it has all of them, so they cannot be views of a buffer."""
         return self._rollout_receiver.receive(
             lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device=self.device)
         )
 
-    def _rollout_reload(self, model: Any) -> set[str] | None:
-        """Returns the names that were written, which `reload_weights` itself would only warn about."""
+    def _rollout_reload(self, model: Any) -> None:
+        """Notes the names that were written, which `reload_weights` itself would only warn about."""
         load_weights = model.load_weights
 
         def convert_and_load(weights: Iterator[tuple[str, torch.Tensor]]) -> set[str] | None:
@@ -106,7 +116,6 @@ class StagingWorkerExtension:
         if unread is not None:
             raise EngineError(f"vLLM stopped reading weights before {unread[0]!r}.")
         self._rollout_syncs += 1
-        return self._rollout_written
 
     def _rollout_noting_contents(
         self, weights: Iterator[tuple[str, torch.Tensor]]
