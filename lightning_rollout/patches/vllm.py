@@ -22,12 +22,14 @@ def replacing_load_weights(model: Any, load: Callable[..., Any]) -> AbstractCont
 
 
 def repack_for_cpu_kernels(model: Any) -> None:
-    """The CPU kernels read packed weights, and vLLM's reload fails to pack these two kinds again, in silence."""
+    """The CPU kernels read packed weights, and vLLM's reload leaves these three kinds stale, in silence."""
     for layer in model.modules():
         if isinstance(layer, ParallelLMHead) and layer.weight.numel():  # when tied to the embedding
             layer.quant_method.process_weights_after_loading(layer)
         elif hasattr(layer, "w13_weight") and isinstance(layer.quant_method, UnquantizedFusedMoEMethod):
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+        elif hasattr(layer, "conv_weights") and hasattr(layer.conv1d, "_cpu_unpacked_conv_weight"):  # Mamba2
+            layer.conv_weights.copy_(layer.conv1d._cpu_unpacked_conv_weight)
 
 
 def load_sinks_in_place() -> None:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import torch
 from vllm.lora.worker_manager import WorkerLoRAManager
+from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.model_executor.model_loader import reload
@@ -48,6 +49,15 @@ def test_a_head_that_has_weights_is_packed_again(monkeypatch):
     patches.repack_for_cpu_kernels(heads)
     assert packed == [heads[0]]
     assert '"w13_weight"' in inspect.getsource(UnquantizedFusedMoEMethod)
+
+
+def test_mamba2_gets_its_convolution_unpacked_again():
+    mixer = torch.nn.Module()
+    mixer.conv_weights = torch.zeros(2)
+    mixer.conv1d = SimpleNamespace(_cpu_unpacked_conv_weight=torch.ones(2))
+    patches.repack_for_cpu_kernels(mixer)
+    assert mixer.conv_weights.all()
+    assert "layer._cpu_unpacked_conv_weight = unpacked" in inspect.getsource(utils)
 
 
 def test_sinks_stay_in_place_and_other_weights_are_made_anew():
