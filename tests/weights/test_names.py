@@ -59,7 +59,7 @@ def test_weights_that_share_a_checkpoints_tensor_wait_for_each_other():
     both = dict(names.convert(reversed(weights.items())))["model.layers.1.mlp.both.weight"]
     assert torch.equal(both, torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]))
     del weights["model.layers.1.mlp.up_proj.weight"]
-    with pytest.raises(EngineError, match="layers.1.mlp.up_proj.weight"):
+    with pytest.raises(EngineError, match=r"layers\.1\.mlp\.up_proj"):
         list(names.convert(weights.items()))
 
 
