@@ -1,5 +1,6 @@
 """Loads a model and its tokenizer, with errors that name what was asked for."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -33,7 +33,8 @@ from lightning_rollout.policy.adapters import (
 from lightning_rollout.policy.hub_kernels import WITHOUT_HUB_KERNELS, refuse_hub_kernels, remove_hub_kernels
 from lightning_rollout.policy.layers import enable_checkpointing
 from lightning_rollout.policy.quantisation import Quantisation
-from lightning_rollout.policy.split_loading import keeping_one_share, widen
+from lightning_rollout.policy.split_loading import cast, keeping_one_share
+from lightning_rollout.policy.towers import has_vision_tower
 from lightning_rollout.weights.export import unwrap
 
 
@@ -44,6 +45,7 @@ class ModelSource:
     peft_config: Any = None
     gradient_checkpointing: bool = False
     shapes_only: bool = False  # no weights are read, and none has memory
+    may_train_in_half: bool = False  # the optimizer keeps what rounding takes from the weights
     device: torch.device | None = None  # where it is quantised, if it is
 
     def copy(self) -> "ModelSource":
@@ -73,11 +75,9 @@ class ModelSource:
         return self._base().tokenizer_name()
 
     def reads_images(self) -> bool:
-        """A model that Transformers also has as a causal model of text alone is loaded as that."""
+        """Such a model is loaded whole, also where Transformers has a class for its text alone."""
         config = self._config()
-        whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-        as_causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), whole) if isinstance(self.model, str) else whole
-        return getattr(config, "vision_config", None) is not None and whole is not None and as_causal is whole
+        return has_vision_tower(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     def load(self, split: bool = False, frozen_dtype: torch.dtype = torch.float32) -> Any:
         """With `split`, each rank keeps a share. `frozen_dtype` is for the base of an adapter."""
@@ -86,7 +86,7 @@ class ModelSource:
     def load_base(self, split: bool, frozen_dtype: torch.dtype) -> Any:
         """With any adapter that it came with."""
         split = split and not starts_from_whole_weights(self.peft_config)
-        return self.read(split, frozen_dtype if self._has_adapter() else torch.float32)
+        return self.read(split, frozen_dtype if self._has_adapter() or self.may_train_in_half else torch.float32)
 
     def adapt(self, model: Any) -> Any:
         if self.gradient_checkpointing:
@@ -96,8 +96,8 @@ class ModelSource:
         elif adapter_configs(model):
             model = with_own_adapter_training(model)
         for parameter in model.parameters():
-            if parameter.requires_grad and parameter.dtype.itemsize < 4:
-                widen(parameter)  # in bf16, a step of 1e-6 rounds to nothing
+            if parameter.requires_grad and parameter.dtype.itemsize < 4 and not self.may_train_in_half:
+                cast(parameter, torch.float32)  # in bf16, a step of 1e-6 rounds to nothing
         return model
 
     def shapes(self) -> Any:
@@ -229,15 +229,26 @@ def check_vocabulary(name: str, tokenizer: Any) -> None:
 
 
 def load_tokenizer(name: str, options: dict[str, Any] | None = None, vision: bool = False) -> Any:
-    """With `vision`, the processor that holds it."""
+    """With `vision`, the processor that holds it, if there is one: text needs none."""
     if not name:
         raise InputError("The model was not loaded by name, so its tokenizer is unknown. Give one as `tokenizer`.")
-    loader = AutoProcessor if vision else AutoTokenizer
+    options = _hub_options(options or {})
     try:
-        loaded = loader.from_pretrained(name, **_hub_options(options or {}))
+        loaded = _load_processor(name, options) if vision else AutoTokenizer.from_pretrained(name, **options)
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"No tokenizer could be loaded from {name!r}. Give one as `tokenizer`. {error}") from error
     tokenizer = getattr(loaded, "tokenizer", loaded)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what Transformers builds when the files are missing
         raise InputError(f"{name!r} has no tokenizer files. Give a tokenizer as `tokenizer`.")
     return loaded
+
+
+def _load_processor(name: str, options: dict[str, Any]) -> Any:
+    try:
+        processor = AutoProcessor.from_pretrained(name, **options)
+    except (OSError, ValueError, ImportError) as error:  # it lacks the files, or torchvision
+        warnings.warn(f"{name!r} can read only text, since its processor could not be loaded: {error}", stacklevel=1)
+        return AutoTokenizer.from_pretrained(name, **options)
+    if not processor.chat_template and hasattr(processor, "tokenizer"):
+        processor.chat_template = processor.tokenizer.chat_template
+    return processor

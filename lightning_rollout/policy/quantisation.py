@@ -9,7 +9,7 @@ from torch import nn
 from lightning_rollout.errors import InputError
 from lightning_rollout.patches.bitsandbytes import is_quantised, keep_codes_in_order, quantise_shapes
 from lightning_rollout.policy.adapters import adapter_configs, leaves_base_alone
-from lightning_rollout.policy.split_loading import widen
+from lightning_rollout.policy.split_loading import cast
 from lightning_rollout.weights.export import unwrap
 
 _BITSANDBYTES = "bitsandbytes"
@@ -87,7 +87,7 @@ class Quantisation:
             _forget_compression(model)
         for weight in model.parameters():
             if dtype == torch.float32 and weight.dtype != dtype:  # MXFP4 always becomes bf16
-                widen(weight)
+                cast(weight, torch.float32)
         return model.requires_grad_(True)  # a quantiser freezes every weight
 
     def finish_shapes(self, model: Any) -> Any:

@@ -1,6 +1,7 @@
 """Finds the policy in a LightningModule, and readies it for the Trainer."""
 
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from lightning_rollout.algorithms import make_algorithm, settings_of
 from lightning_rollout.chat.codec import Codec
 from lightning_rollout.errors import InputError
-from lightning_rollout.policy import prepare
+from lightning_rollout.policy import prepare, router_loss, towers
 from lightning_rollout.policy.adapters import ready_adapter
 from lightning_rollout.policy.experts import autocast_experts
 from lightning_rollout.policy.fusion import fuse
@@ -25,6 +26,7 @@ from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.services import ReferenceService
 from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
 from lightning_rollout.training.module_protocol import ModuleSettings
+from lightning_rollout.training.optimizers import loses_small_updates
 from lightning_rollout.training.reference import Reference
 from lightning_rollout.training.start import Start
 from lightning_rollout.utils.memory import cache_host_allocations, use_expandable_segments
@@ -58,8 +60,14 @@ class Policy:
         self.loss_is_known = settings.loss_is_known
         # Otherwise, a token may get an advantage where its episode has none.
         self.skips_zero_advantage = settings.skip_zero_advantage and self.algorithm.advantages_are_final
+        self.balances_experts = bool(settings.router_aux_loss_coef)
+        if self.balances_experts:  # for which every sample has a gradient
+            self.skips_zero_advantage = False
+        self.trains_on_images = False
         self.runs_head_twice = False  # in a pass: for sampled tokens, and for supervised ones
         self.is_hybrid = bool(mixing_layers(base))  # it has convolutional or recurrent layers
+        self.may_checkpoint = settings.gradient_checkpointing is None and base.supports_gradient_checkpointing
+        self._why_not_in_chunks: str | None = None  # known once it is ready
         self._compiles_layers = settings.compile_layers
         self._check_settings()
         self._find_reference()
@@ -78,6 +86,22 @@ class Policy:
     def models(self) -> list[Any]:
         """Those that train."""
         return [self.model] if self.critic is None else [self.model, self.critic]
+
+    @property
+    def runs_in_chunks(self) -> bool:
+        """Whether all of the run's models can take a micro-batch in chunks."""
+        return self._why_not_in_chunks is None
+
+    def require_chunks(self, for_context_parallel: bool, for_offload: bool) -> None:
+        if not self.runs_in_chunks and (for_context_parallel or for_offload):
+            setting = "context_parallel_size" if for_context_parallel else "offload_activations"
+            raise InputError(f"`{setting}` needs layers that run in chunks, and {self._why_not_in_chunks}.")
+
+    def choose_what_trains(self, may_see_images: bool) -> None:
+        """Before the model is sharded and has an optimizer."""
+        self.trains_on_images = may_see_images and self.codec.vision is not None
+        for model in self.models:
+            towers.freeze_unused(unwrap(model), self.trains_on_images)
 
     def ready(self, offload: bool) -> None:
         """Once the model is on its device and in its precision."""
@@ -98,14 +122,17 @@ class Policy:
             self.reference.ready(trainer, offload, self.codec.vision)
         if self._replay_routing:
             prepare.enable_routing_replay(self.model, device)
+        router_loss.set_on(unwrap(self.model), None)
+        if self.balances_experts:
+            prepare.enable_router_loss(self.model, device)
         if trainer.state.fn == "fit":
             self._check_gradient_flow()
+            self._try_chunks()
         if self._compiles_layers:
             for model in self.models:
                 self._compile(model)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        # DeepSpeed keeps fp32 weights in its optimizer.
-        if any(parameter.dtype.itemsize < 4 for parameter in trained) and not uses_deepspeed(trainer):
+        if loses_small_updates(trainer, trained):
             warnings.warn(
                 "The weights are in half precision, where small updates round to nothing. "
                 "Keep them in fp32, with precision='bf16-mixed'.",
@@ -137,6 +164,9 @@ class Policy:
             )
         if self._compiles_layers and uses_deepspeed(trainer) and shards_weights(trainer):
             raise InputError("`compile_layers` cannot be used with ZeRO-3, which gathers weights inside each layer.")
+        if self.balances_experts and not router_loss.routers(unwrap(self.model)):
+            name = type(unwrap(self.model)).__name__
+            raise InputError(f"`router_aux_loss_coef` is for a mixture of experts, and {name} has no routers.")
         if self.algorithm.critic and self.critic is None:
             raise InputError(f"The algorithm needs a critic, and {type(self._module).__name__} has no `self.critic`.")
 
@@ -155,10 +185,28 @@ class Policy:
         fuse(model)
         if not uses_trees(model):
             warnings.warn("`compile_layers` compiles only the head of a model on padded rows.", stacklevel=1)
-        elif self.is_hybrid:
+            return
+        if self.is_hybrid:
             warnings.warn("`compile_layers` leaves out convolutional and recurrent layers.", stacklevel=1)
-        elif self._replay_routing and model is self.model:
-            warnings.warn("With `replay_routing`, `compile_layers` leaves out the layers with experts.", stacklevel=1)
+        for setting, is_on in {
+            "replay_routing": self._replay_routing,
+            "router_aux_loss_coef": self.balances_experts,
+        }.items():
+            if is_on and model is self.model:
+                warnings.warn(f"With `{setting}`, `compile_layers` leaves out the layers with experts.", stacklevel=1)
+
+    def _try_chunks(self) -> None:
+        models = self.models
+        if self.reference and self.reference.source:
+            models = [*models, self.reference.model]
+        with self.reference.present() if self.reference else nullcontext():
+            for model in models:
+                reason = prepare.why_not_in_chunks(model, self._trainer.strategy.root_device, self.codec.vision)
+                if reason:
+                    self._why_not_in_chunks = f"{type(unwrap(model)).__name__} cannot: {reason}"
+                if reason and uses_trees(model):
+                    name = type(unwrap(model)).__name__
+                    warnings.warn(f"{name} takes each sequence whole, however long: {reason}.", stacklevel=1)
 
     def _check_gradient_flow(self) -> None:
         modes = {module: module.training for module in self._module.modules()}  # a validation may be under way

@@ -98,7 +98,7 @@ def run(overrides, steps, checkpoint=None):
     take_peak()
     trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
     watcher.peak = take_peak()
-    watcher.budget = data.coordinator.experience.max_tokens
+    watcher.budget = rollout.run.fitting.budget.tokens
     watcher.sizes = rollout.engine.sizes
     del trainer, model, data, rollout
     gc.collect()

@@ -54,7 +54,9 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_adapter_is_sampled_resumed_and_exported_with_its_start_as_reference(transformers_engine, model_folder, kind):
+def test_an_adapter_is_sampled_resumed_and_exported_with_its_start_as_reference(
+    transformers_engine, model_folder, kind
+):
     def module():
         torch.manual_seed(0)
         return PolicyModule(**KINDS[kind](model_folder), learning_rate=0.01, algorithm=WITH_KL)
@@ -161,7 +163,9 @@ def test_adapters_that_cannot_work_are_refused(model_folder):
     with pytest.raises(InputError, match="has an adapter already"):
         PolicyModule("adapter", peft_config=all_linear())
     weights = load_file("adapter/adapter_model.safetensors")
-    save_file({name.replace("layers", "blocks"): one for name, one in weights.items()}, "adapter/adapter_model.safetensors")
+    save_file(
+        {name.replace("layers", "blocks"): one for name, one in weights.items()}, "adapter/adapter_model.safetensors"
+    )
     with pytest.raises(InputError, match="does not fit LlamaForCausalLM"):
         PolicyModule("adapter").state_dict()
     with pytest.raises(InputError, match="use_dora"):

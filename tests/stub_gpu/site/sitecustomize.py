@@ -4,12 +4,14 @@ import importlib.util
 import pkgutil
 import sys
 
+import tests.support.site.sitecustomize  # noqa: F401  (which this one hides)
 from tests.stub_gpu import mode
 
 IN_BOTH_MODES = {"vllm.distributed.device_communicators.cuda_wrapper": "vllm_compute:use_stub_runtime"}
 SHIMS = {
     "compute": {
         "torch": "aten:compute_on_cpu",
+        "bitsandbytes.backends.cuda.ops": "blockwise:compute_on_cpu",
         "torch.distributed": "collectives:use_gloo_for_nccl",
         "bitsandbytes._ops": "bitsandbytes:use_torch_kernels",
         "deepspeed.comm.torch": "collectives:treat_gloo_as_nccl",
