@@ -24,6 +24,7 @@ from lightning_rollout.utils.disk import naming_full_disk, set_aside
 from lightning_rollout.utils.redaction import move_secrets, without_secrets
 
 OmegaConf.register_new_resolver("run_name", run_name, replace=True)
+OmegaConf.register_new_resolver("if_set", lambda value, then, otherwise: then if value else otherwise, replace=True)
 
 
 def build(node: dict[str, Any], **objects: Any) -> Any:

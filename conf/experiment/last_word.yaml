@@ -6,7 +6,7 @@ defaults:
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-  learning_rate: 3e-5
+  learning_rate: ${if_set:${model.peft_config},3e-4,3e-5}
 data:
   train:
     _target_: lightning_rollout.data.tasks.last_word

@@ -18,6 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lightning_rollout.engines import ColocatedEngine
+from lightning_rollout.policy.logprobs import uses_trees
 from lightning_rollout.train import assemble
 from lightning_rollout.utils.memory import release_cached_memory
 from tests.gpu import GIB, require
@@ -56,7 +57,6 @@ def check_fit(device, name, kind, prompt_tokens=1024, completion_tokens=1024, sa
     overrides = [
         f"model={kind}",
         f"model.name={name}",
-        "model.gradient_checkpointing=true",
         "data.train=rows.jsonl",
         "data.val=1",
         "data.prompts_per_step=1",
@@ -83,9 +83,9 @@ def check_fit(device, name, kind, prompt_tokens=1024, completion_tokens=1024, sa
     return require(
         first.runs_out,
         f"{max(first.peak, second.peak) / GIB:.1f} of {torch.cuda.mem_get_info(device)[1] / GIB:.1f} GiB at the peak, "
-        f"with sequences of {first.longest} tokens and {first.budget} in a micro-batch; {first.counts[1].bytes_pinned / GIB:.1f} pinned "
-        f"on the host; {step.bytes_to_host / GIB:.1f} go there in a step; a checkpoint has {saved / GIB:.2f}. "
-        f"{first.sizes}",
+        f"with sequences of {first.longest} tokens; {first.counts[1].bytes_pinned / GIB:.1f} pinned on the host; "
+        f"{step.bytes_to_card / GIB:.1f} go to the card in a step, and {step.bytes_to_host / GIB:.1f} to the host; "
+        f"a checkpoint has {saved / GIB:.2f}. {first.budget} {first.sizes}",
     )
 
 
@@ -98,7 +98,8 @@ def run(overrides, steps, checkpoint=None):
     take_peak()
     trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
     watcher.peak = take_peak()
-    watcher.budget = rollout.run.fitting.budget.tokens
+    watcher.budget = rollout.run.fitting.budget.describe()
+    require(uses_trees(model.model), "it trained on padded rows")
     watcher.sizes = rollout.engine.sizes
     del trainer, model, data, rollout
     gc.collect()

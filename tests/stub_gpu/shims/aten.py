@@ -15,6 +15,7 @@ RUN_ON_A_CPU = (
     "CompositeExplicitAutogradNonFunctional",
     "CompositeImplicitAutograd",
 )
+LARGEST_COPY = 1 << 20  # that mode "count" makes
 library = torch.library.Library("aten", "IMPL")
 
 
@@ -75,6 +76,18 @@ def compute_integers_on_cpu():
         base, _, overload = name.partition(".")
         if name != "aten::copy_":
             run_integers_on_cpu(name.encode(), base.encode(), overload.encode())
+    convert = torch.library.get_kernel("aten::_to_copy", "CUDA")
+
+    def convert_integers_on_cpu(keys, values, **options):
+        """A cast is a `copy_`, which would leave whatever the memory held before."""
+        result = convert.call_boxed(keys, values, **options)
+        are_integers = not (values.is_floating_point() or result.is_floating_point())
+        is_cast = values.is_cuda and result.is_cuda and values.dtype != result.dtype
+        if are_integers and is_cast and values.is_contiguous() and result.nbytes <= LARGEST_COPY:
+            result.copy_(values.cpu().to(result.dtype))
+        return result
+
+    library.impl("_to_copy", torch._disable_dynamo(convert_integers_on_cpu), "CUDA", with_keyset=True)
 
 
 def leave_out_cudnn(_):
