@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from lightning_rollout.errors import InputError
@@ -19,12 +20,14 @@ class FrozenBase:
 
     def __init__(self) -> None:
         self._digests: dict[str, str] = {}  # of every weight of the models that have an adapter
+        self._dtype = torch.float32  # that they were loaded in
 
     def note(self, module: nn.Module) -> None:
         """While the weights are whole. It keeps what it knows of those that are not."""
         for prefix, model in _adapted_models(module):
             if not is_sharded(model):
                 self._digests |= {name: weight_digest(weight) for name, weight in _weights(model, prefix)}
+                self._dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
 
     def left_out(self, module: nn.Module) -> set[str]:
         return {
@@ -51,18 +54,19 @@ class FrozenBase:
         excused = set(self.among(keys.missing_keys, module))
         keys.missing_keys[:] = [key for key in keys.missing_keys if key not in excused]
 
-    def record(self, module: nn.Module) -> dict[str, str | None]:
+    def record(self, module: nn.Module) -> dict[str, Any]:
         """For a checkpoint: the digest of each weight that it leaves out, and None for each that it holds."""
         left_out = self.left_out(module)
-        return {name: digest if name in left_out else None for name, digest in self._digests.items()}
+        digests = {name: digest if name in left_out else None for name, digest in self._digests.items()}
+        return {"digests": digests, "dtype": self._dtype}
 
-    def check(self, record: dict[str, str | None]) -> None:
+    def check(self, digests: dict[str, str | None]) -> None:
         """Refuses a checkpoint that would make another policy of this module than the one that was saved."""
-        if unmatched := sorted(record.keys() ^ self._digests.keys()):
+        if unmatched := sorted(digests.keys() ^ self._digests.keys()):
             raise InputError(
                 f"The checkpoint holds an adapter for another model or `peft_config`: only one has {unmatched[0]}."
             )
-        if changed := [name for name, digest in record.items() if digest not in (None, self._digests[name])]:
+        if changed := [name for name, digest in digests.items() if digest not in (None, self._digests[name])]:
             raise InputError(
                 f"The checkpoint holds only an adapter, which was trained on other weights than this model's, such as "
                 f"{changed[0]}. Give the model that it was trained on, quantised in the same way if it was."

@@ -55,14 +55,15 @@ class LazyModelModule(NoticesConversion, LightningModule):
                 critic = replace(critic, shapes_only=True)
             self._unread = (replace(source, shapes_only=True), critic)
 
-    def _read(self) -> None:
+    def _read(self, saved_dtype: torch.dtype = torch.float32) -> None:
+        """`saved_dtype` is for a frozen base if there is no Trainer. It decides what quantising makes of the weights."""
         unread = vars(self).get("_unread")
         if unread is None:
             return
         source, critic = unread
         trainer = attached_trainer(self)
         split = trainer is not None and shards_weights(trainer) and distributed.is_initialized()
-        frozen_dtype = _frozen_dtype(trainer)
+        frozen_dtype = saved_dtype if trainer is None else _frozen_dtype(trainer)
         device = None if trainer is None else trainer.strategy.root_device
         children = own_modules(self)
         if "model" not in children:
@@ -129,13 +130,13 @@ class LazyModelModule(NoticesConversion, LightningModule):
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._read()
-        if CHECKPOINT_KEY in checkpoint:
-            self._frozen_base.check(checkpoint[CHECKPOINT_KEY])
+        if record := checkpoint.get(CHECKPOINT_KEY):
+            self._read(record["dtype"])
+            self._frozen_base.check(record["digests"])
 
 
-def _frozen_dtype(trainer: Trainer | None) -> torch.dtype:
+def _frozen_dtype(trainer: Trainer) -> torch.dtype:
     """A frozen base needs no more bits than it is used with. FSDP wants one type in a layer."""
-    if trainer is None or isinstance(trainer.strategy, FSDPStrategy):
+    if isinstance(trainer.strategy, FSDPStrategy):
         return torch.float32
     return torch.bfloat16 if str(trainer.precision).startswith("bf16") else torch.float32

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
+from lightning_rollout.patches.peft import adapts_a_parameter
 from lightning_rollout.policy.head import SLAB_BYTES
 from lightning_rollout.policy.layers import decoder_layers
 from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
@@ -54,6 +55,8 @@ def pass_plan(trainer: Trainer, policy: Policy, tokens: int, activations: float,
     }
     if policy.runs_head_twice:
         plan["the head's second call"] = plan["logits"] + plan["the head's gradient"] + head_numbers * width
+    if adapted := sum(_adapted_expert_bytes(model, recomputes) for model in policy.models):
+        plan["experts with their adapters"] = adapted
     if shards_weights(trainer):
         # Two layers at a time and all that is outside the layers: whole weights, their gradients, and those in fp32.
         largest = max(_numbers_by_layer(policy.model), default=0)
@@ -91,3 +94,16 @@ def _cast_bytes(model: nn.Module, recomputes: bool) -> int:
     if recomputes and by_layer:
         return of(model) - sum(by_layer) + max(by_layer)
     return of(model)
+
+
+def _adapted_expert_bytes(model: nn.Module, recomputes: bool) -> int:
+    """Their sums with an adapter last until the backward pass, which makes a gradient of that size for one layer."""
+    layout = Layout(model)
+
+    def of(layer: nn.Module) -> int:
+        wrappers: list[Any] = list(filter(adapts_a_parameter, layer.modules()))
+        weights = [wrapper.get_param() for wrapper in wrappers]
+        return sum(layout.shape(weight).numel() * weight.element_size() for weight in weights)
+
+    by_layer = [of(layer) for layer in decoder_layers(model).values()] or [0]
+    return max(by_layer) + (max(by_layer) if recomputes else sum(by_layer))

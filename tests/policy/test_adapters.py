@@ -54,9 +54,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_adapter_is_sampled_resumed_and_exported_with_its_start_as_reference(
-    transformers_engine, model_folder, kind
-):
+def test_an_adapter_is_sampled_resumed_and_exported_and_began_as_its_reference(transformers_engine, model_folder, kind):
     def module():
         torch.manual_seed(0)
         return PolicyModule(**KINDS[kind](model_folder), learning_rate=0.01, algorithm=WITH_KL)
@@ -144,6 +142,13 @@ def test_a_checkpoint_is_refused_on_another_base_or_adapter(transformers_engine,
     }.items():
         with pytest.raises(InputError, match=message):
             PolicyModule.load_from_checkpoint("a.ckpt", tokenizer=model_folder, **options)
+
+
+def test_a_checkpoint_quantises_its_base_again_from_the_type_that_its_run_did(transformers_engine, model_folder):
+    module = PolicyModule(model_folder, peft_config=all_linear(), model_init_kwargs=IN_4_BITS)
+    fit(transformers_engine, module, max_steps=1, precision="bf16-mixed").trainer.save_checkpoint("a.ckpt")
+    loaded = PolicyModule.load_from_checkpoint("a.ckpt", weights_only=True)
+    assert torch.equal(logits(loaded.model), logits(module.model))
 
 
 def test_a_checkpoint_holds_what_it_could_not_have_again(model_folder):

@@ -65,13 +65,13 @@ def test_formats_1_to_3_resume_and_a_later_one_is_refused(transformers_engine):
 
     fit(transformers_engine, max_steps=1).trainer.save_checkpoint("a.ckpt")
     checkpoint, format_1 = torch.load("a.ckpt", weights_only=True), {"format": 1, "seed": 0, "initial_validation": {}}
-    assert checkpoint["callbacks"]["RolloutCallback"]["format"] == 6
+    assert checkpoint["callbacks"]["RolloutCallback"]["format"] == 7
     format_2 = format_1 | {"format": 2, "kl_coef": None, "unfinished": []}
     unbroken = fit(transformers_engine).module.state_dict()
     for earlier in (format_1, format_2, format_2 | {"format": 3, "endpoint": None, "window": None}):
         torch.testing.assert_close(resume_with(earlier), unbroken, atol=0, rtol=0)
-    with pytest.raises(InputError, match="format 7"):
-        resume_with(format_1 | {"format": 7})
+    with pytest.raises(InputError, match="format 8"):
+        resume_with(format_1 | {"format": 8})
 
 
 def test_the_files_of_each_format_open_whole(said):
@@ -99,7 +99,20 @@ def test_the_files_of_each_format_open_whole(said):
         assert run.rows[0] == [] and run.metrics[0]["supervised/loss"] > 0
         assert stored["under_way"] and run.rows[1][: len(stored["under_way"])] == list(stored["under_way"].values())
         assert data["sampler"].observed[:8] == stored["state"]["observed"]
+        assert [step for step, _ in resume(7, 2, peft_config=LoraConfig(r=1)).batches] == [1]  # only an adapter
     assert "differ" not in said()
+
+
+def test_an_earlier_checkpoint_of_an_adapter_opens_with_its_base(transformers_engine):
+    run = fit(transformers_engine, make_module(peft_config=LoraConfig()), max_steps=1)
+    run.trainer.save_checkpoint("a.ckpt")
+    checkpoint = torch.load("a.ckpt", weights_only=True)
+    del checkpoint["frozen_base"]
+    checkpoint["state_dict"] = run.module.model.state_dict(prefix="model.")
+    checkpoint["callbacks"]["RolloutCallback"]["format"] = 6
+    torch.save(checkpoint, "a.ckpt")
+    loaded = PolicyModule.load_from_checkpoint("a.ckpt", model=tiny.make_model(seed=1), tokenizer=run.module.tokenizer)
+    torch.testing.assert_close(loaded.model.state_dict(), run.module.model.state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("schedule", ["constant", "linear", lambda optimizer: CosineAnnealingLR(optimizer, 8)])

@@ -22,11 +22,14 @@ NAMES = ["ddp", "fsdp2", "fsdp", "zero1", "zero2", "zero3", "zero2_offload", "ze
 SHARDED = ["fsdp2", "fsdp", "zero3"]
 RLHF = ["ddp", *SHARDED, "zero2"]
 RESUMED = [*(f"{name}+resumed" for name in NAMES), *(f"{name}+ppo_resumed" for name in RLHF)]
+RESUMED += ["fsdp2+lora_resumed", "zero3+lora_resumed"]
 CASES = [
     *NAMES,
     *(f"{name}+{variant}" for variant in ("lora", "offload", "moe") for name in ("ddp", *SHARDED, "zero2")),
     *(f"{name}+ppo" for name in RLHF),
     "fsdp2+dapo",
+    *(f"{name}+{variant}" for variant in ("dora", "lora_moe") for name in ("fsdp2", "zero3")),
+    "ddp+qlora",
     *(f"{name}+{variant}" for variant in ("supervised", "hybrid") for name in ("ddp", *SHARDED)),
     *(f"{name}-chunks+hybrid" for name in ("ddp", *SHARDED)),
     *(f"{name}-chunks+ppo" for name in ("fsdp2", "zero3")),
@@ -61,8 +64,22 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("strategies")
     with chdir(folder):
         for source, kind, cases in (
-            ("llama", "llama", ["one", "one+lora", "one+bf16", "one+8bit", "one+ppo", "one+dapo", "one+supervised"]),
-            ("moe", "qwen3_moe", ["one+moe"]),
+            (
+                "llama",
+                "llama",
+                [
+                    "one",
+                    "one+lora",
+                    "one+dora",
+                    "one+qlora",
+                    "one+bf16",
+                    "one+8bit",
+                    "one+ppo",
+                    "one+dapo",
+                    "one+supervised",
+                ],
+            ),
+            ("moe", "qwen3_moe", ["one+moe", "one+lora_moe"]),
             ("hybrid", "qwen3_5_text", ["one+hybrid"]),
         ):
             strategies.save_model(source, kind)
