@@ -11,7 +11,7 @@ from lightning_rollout.data.packing import Sample, filler, pack
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import prepare
 from lightning_rollout.policy.layers import enable_checkpointing
-from lightning_rollout.records import Sampling
+from lightning_rollout.records import Chunking, Sampling
 from tests import families, tiny
 from tests.runs import fit, make_module
 from tests.support.strategies import started
@@ -26,8 +26,9 @@ def loss_of_row(model, turn):
     outputs = model(ids, output_router_logits=True, use_cache=False)
     if getattr(outputs, "aux_loss", None) is not None:
         return outputs.aux_loss
-    probabilities = model.get_decoder()(ids, output_router_logits=True, use_cache=False).router_logits
-    return load_balancing_loss_func(tuple(one.log() for one in probabilities), 4, 2)
+    scores = outputs.router_logits  # of a family that has no such loss there
+    logits = [one.log() for one in scores] if model.config.model_type == "gemma4" else scores
+    return load_balancing_loss_func(tuple(logits), 4, 2)
 
 
 def mean_over_tokens(model, turns):
@@ -62,6 +63,8 @@ def ours(model, microbatches):
         ("mixtral", True, True),
         ("gpt_oss", True, True),
         ("qwen3_next", True, True),
+        ("deepseek_v3", True, False),
+        ("nemotron_h", True, True),
         ("gemma4", True, False),  # whose routers give probabilities
     ],
 )
@@ -75,8 +78,9 @@ def test_it_is_transformers_loss_of_each_row_however_they_are_packed(family, tre
     policy = readied(families.make_model(family, **changes), trees)
     if checkpointed:
         enable_checkpointing(policy)
-    for max_tokens in (90, 4096):
+    for max_tokens, chunking in ((90, None), (4096, Chunking(50))):
         microbatches = pack(samples, Sampling(1), 1 / sum(len(turn.token_ids) for turn in turns), max_tokens)
+        microbatches[0].chunking = chunking
         actual = ours(policy, [*microbatches, filler(Sampling(1))])
         assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
         assert tiny.relative_error(gradient(policy, actual), expected_gradient) < 1e-4
@@ -90,21 +94,6 @@ def test_calls_that_go_on_from_each_other_are_one_sequence():
     token_logprobs(policy, microbatch)
     expected = [loss_of_row(policy, turn).expand(len(turn.token_ids)) for turn in (second, second, other)]
     torch.testing.assert_close(microbatch.router_loss, torch.cat(expected))
-
-
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "nemotron_h"])
-def test_its_gradient_evens_out_routers_for_which_transformers_has_no_such_loss(family):
-    policy = readied(families.make_model(family))
-    optimizer = torch.optim.SGD(policy.parameters(), lr=0.05)
-    losses = []
-    for _ in range(4):
-        (microbatch,) = pack(tiny.make_samples(prompts=1, longest=20), Sampling(1), 1.0, 4096)
-        loss = ours(policy, [microbatch]) / len(microbatch.target_ids)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    assert losses[-1] < losses[0] - 0.01
 
 
 class OwnLoss(PolicyModule):
