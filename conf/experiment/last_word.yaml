@@ -16,6 +16,8 @@ data:
   val: 0.0625
   prompts_per_step: 8
 rollout:
+  # On a base of 4 bits, only one in 500 of this small model's first samples begins with the right word.
+  num_generations: ${if_set:${oc.select:model.model_init_kwargs.quantization_config},32,8}
   max_completion_length: 4
 trainer:
   max_steps: 30

@@ -185,10 +185,10 @@ class ModelSource:
     def _config(self) -> Any:
         if not isinstance(self.model, str):
             return unwrap(self.model).config
-        if self._saved_adapter is not None:
-            return self._base()._config()
+        source = self if self._saved_adapter is None else self._base()
         with self._naming_the_model():
-            return self.options.get("config") or AutoConfig.from_pretrained(self.model, **_hub_options(self.options))
+            options = source.options
+            return options.get("config") or AutoConfig.from_pretrained(source.model, **_hub_options(options))
 
     @contextmanager
     def _naming_the_model(self) -> Iterator[None]:

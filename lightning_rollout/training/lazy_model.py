@@ -56,7 +56,7 @@ class LazyModelModule(NoticesConversion, LightningModule):
             self._unread = (replace(source, shapes_only=True), critic)
 
     def _read(self, saved_dtype: torch.dtype = torch.float32) -> None:
-        """`saved_dtype` is for a frozen base if there is no Trainer. It decides what quantising makes of the weights."""
+        """`saved_dtype` is for a frozen base if there is no Trainer. Quantising another type gives other codes."""
         unread = vars(self).get("_unread")
         if unread is None:
             return
