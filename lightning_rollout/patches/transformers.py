@@ -163,6 +163,8 @@ def default_conversions(model: Any) -> list[Any]:
 
 def used_conversions(model: Any) -> list[Any] | None:
     """Those that `from_pretrained` applied to this model, if it says."""
+    if getattr(model, "_hf_peft_config_loaded", False):  # they are then the adapter's
+        return None
     return getattr(model, "_weight_conversions", None)
 
 

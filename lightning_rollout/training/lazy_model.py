@@ -112,10 +112,12 @@ class LazyModelModule(NoticesConversion, LightningModule):
 
     @override
     def configure_model(self) -> None:
+        trainer = attached_trainer(self)
+        if trainer is None:  # in `load_from_checkpoint`, which is yet to show the checkpoint
+            return
         self._read()
         self._frozen_base.note(self)  # which may have been changed since it was read
-        trainer = attached_trainer(self)
-        if trainer is None or not self._frozen_base.left_out(self):
+        if not self._frozen_base.left_out(self):
             return
         if isinstance(trainer.strategy, DeepSpeedStrategy) and all(map(keeps_its_base, self.children())):
             trainer.strategy.exclude_frozen_parameters = True

@@ -11,8 +11,10 @@ from lightning_rollout.errors import InputError
 from lightning_rollout.policy.activations import TokenBytes
 from lightning_rollout.records import Completion, Sampling
 from lightning_rollout.training.budget import Demand, Planner, Room
+from lightning_rollout.training.memory_plan import pass_plan
 from tests import tiny
 from tests.runs import fit, make_module
+from tests.support.adapters import all_linear
 
 GIB = 1 << 30
 TOKEN = TokenBytes(all_layers=9e6, one_layer=25e4, inputs=3e5, keys=15e4, around_layers=1e5, layers=36)
@@ -43,6 +45,14 @@ def test_it_takes_the_fastest_settings_that_hold_a_whole_group(run, gib, longest
 def test_without_the_host_memory_for_a_group_it_still_holds_a_sequence(run):
     budget = planner(run, 64_000, 128_000).fit(Room(60 * GIB, 1 * GIB))
     assert not budget.chunking.offload and 64_000 <= budget.most_tokens < 128_000
+
+
+def test_adapted_experts_count_for_every_layer_unless_it_is_recomputed(run, monkeypatch):
+    model = make_module(tiny.make_model("qwen3_moe", num_hidden_layers=3), peft_config=all_linear()).model
+    monkeypatch.setattr(run.trainer.lightning_module, "model", model)
+    plans = [pass_plan(run.trainer, run.policy, 1, 0, recomputes) for recomputes in (False, True)]
+    one_layer = 4 * (4 * 3 * 64 * 64 + 4 * 64)  # four experts and their router, in fp32
+    assert [plan["experts with their adapters"] for plan in plans] == [4 * one_layer, 2 * one_layer]
 
 
 def test_explicit_settings_win(run, monkeypatch):
