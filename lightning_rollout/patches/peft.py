@@ -19,6 +19,7 @@ class Lora(NamedTuple):
     transposed: bool  # the weight's rows are its inputs
     matrices: int
     magnitude: Tensor | None  # DoRA's: the length that each output's vector is given afterwards
+    is_summed_first: bool = False  # the layer adds it to the weight, and not its output to the weight's
 
     def factors(self, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         """From the whole `down` and `up`, two stacks of matrices. The adapter adds `scaling * left @ right`."""
@@ -96,6 +97,7 @@ def _own_loras(layer: Any) -> list[Lora]:
             transposed=transposed,
             matrices=matrices,
             magnitude=layer.lora_magnitude_vector[name].weight if layer.use_dora[name] else None,
+            is_summed_first=adapts_a_parameter(layer),
         )
         for name in layer.active_adapters
         if name in layer.r

@@ -20,7 +20,7 @@ class ParkedBase:
         models = [model for model in module.children() if adapter_configs(model)]
         weights = [weight for model in models for weight in model.parameters()]
         self._weights = [weight for weight in weights if not weight.requires_grad and weight.device == device]
-        self._copies: dict[int, Tensor] = {}
+        self._buffers: dict[int, Tensor] = {}  # which stay pinned only while these very tensors live
         self._parked: list[nn.Parameter] = []
 
     @property
@@ -44,10 +44,10 @@ class ParkedBase:
 
     def _copy_of(self, weight: nn.Parameter) -> Tensor:
         """A few values tell whether a callback has changed it after all, as merging the adapter would."""
-        copy = self._copies.get(id(weight))
-        if copy is None:
-            copy = pinned_bytes(weight.nbytes).view(weight.dtype).view(weight.shape)
-            self._copies[id(weight)] = copy
-        elif torch.equal(sample_of(copy), sample_of(weight)):
-            return copy
-        return copy.copy_(weight.data)
+        is_new = id(weight) not in self._buffers
+        if is_new:
+            self._buffers[id(weight)] = pinned_bytes(weight.nbytes)
+        copy = self._buffers[id(weight)].view(weight.dtype).view(weight.shape)
+        if is_new or not torch.equal(sample_of(copy), sample_of(weight)):
+            copy.copy_(weight.data)
+        return copy

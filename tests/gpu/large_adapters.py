@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM
 
 from lightning_rollout.engines import ColocatedEngine
 from lightning_rollout.policy.logprobs import uses_trees
+from lightning_rollout.strategies.parking import ParkedBase
 from lightning_rollout.train import assemble
 from lightning_rollout.utils.memory import release_cached_memory
 from tests.gpu import GIB, require
@@ -36,6 +37,7 @@ class Watcher(L.Callback):
     def __init__(self):
         self.counts = []
         self.longest = 0
+        self.parked = 0
 
     def on_train_batch_start(self, trainer, module, batch, _):
         turns = [episode.turns[0] for group in batch.groups for episode in group.episodes]
@@ -79,6 +81,7 @@ def check_fit(device, name, kind, prompt_tokens=1024, completion_tokens=1024, sa
         second = run(overrides, 3, "checkpoints/last.ckpt")
     require(len(first.counts) == 2 and len(second.counts) == 1, "the resumed run did not take just the next step")
     require(first.longest >= prompt_tokens + completion_tokens, f"the longest sequence had {first.longest} tokens")
+    require(first.counts[1].bytes_pinned >= first.parked, "the base waited in memory that is not pinned")
     step = first.counts[1].since(first.counts[0])
     return require(
         first.runs_out,
@@ -90,13 +93,19 @@ def check_fit(device, name, kind, prompt_tokens=1024, completion_tokens=1024, sa
 
 
 def run(overrides, steps, checkpoint=None):
+    def noting_size(base):
+        watcher.parked = base.nbytes
+        move_out(base)
+
+    move_out = ParkedBase.move_out
     settings = settings_of(*overrides, f"trainer.max_steps={steps}")
     settings["rollout"]["reward_funcs"] = [f"{by_chance.__module__}:by_chance"]
     trainer, model, data, rollout = assemble(settings, Path())
     watcher = Watcher()
     trainer.callbacks.append(watcher)
     take_peak()
-    trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
+    with mock.patch.object(ParkedBase, "move_out", noting_size):
+        trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
     watcher.peak = take_peak()
     watcher.budget = rollout.run.fitting.budget.describe()
     require(uses_trees(model.model), "it trained on padded rows")

@@ -130,6 +130,22 @@ def test_parts_of_a_stack_merge_as_the_whole_does(transposed, cut):
     assert_same(joined, merged(whole, [lora], layout, tiny.CPU).values)
 
 
+def test_an_adapter_that_is_too_small_for_bf16_still_arrives_on_average():
+    base = Shard.whole("weight", torch.ones(300, 300, dtype=torch.bfloat16), torch.bfloat16)
+    layout = Layout(torch.nn.Identity())
+
+    def added(shard, size):
+        lora = Lora(torch.ones(1, 300), torch.ones(300, 1), size, 1, False, 1, None)
+        return merged(shard, [lora], layout, tiny.CPU).values.bfloat16().double() - 1
+
+    assert not added(base, 0.0).any()
+    assert added(base, -5e-4).mean().item() == pytest.approx(-5e-4, rel=0.03)
+    assert added(base, 1e-3).mean().item() == pytest.approx(1e-3, rel=0.03)  # an eighth of the step from 1 to the next
+    assert torch.equal(
+        added(base._replace(values=base.values[70_001:], start=70_001), 1e-3), added(base, 1e-3)[70_001:]
+    )
+
+
 def test_a_checkpoint_is_refused_on_another_base_or_adapter(transformers_engine, model_folder):
     run = fit(transformers_engine, PolicyModule(model_folder, peft_config=all_linear()), max_steps=1)
     run.trainer.save_checkpoint("a.ckpt")
