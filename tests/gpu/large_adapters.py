@@ -18,6 +18,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lightning_rollout.engines import ColocatedEngine
+from lightning_rollout.policy.logprobs import uses_trees
+from lightning_rollout.strategies.parking import ParkedBase
 from lightning_rollout.train import assemble
 from lightning_rollout.utils.memory import release_cached_memory
 from tests.gpu import GIB, require
@@ -35,6 +37,7 @@ class Watcher(L.Callback):
     def __init__(self):
         self.counts = []
         self.longest = 0
+        self.parked = 0
 
     def on_train_batch_start(self, trainer, module, batch, _):
         turns = [episode.turns[0] for group in batch.groups for episode in group.episodes]
@@ -56,7 +59,6 @@ def check_fit(device, name, kind, prompt_tokens=1024, completion_tokens=1024, sa
     overrides = [
         f"model={kind}",
         f"model.name={name}",
-        "model.gradient_checkpointing=true",
         "data.train=rows.jsonl",
         "data.val=1",
         "data.prompts_per_step=1",
@@ -79,26 +81,34 @@ def check_fit(device, name, kind, prompt_tokens=1024, completion_tokens=1024, sa
         second = run(overrides, 3, "checkpoints/last.ckpt")
     require(len(first.counts) == 2 and len(second.counts) == 1, "the resumed run did not take just the next step")
     require(first.longest >= prompt_tokens + completion_tokens, f"the longest sequence had {first.longest} tokens")
+    require(first.counts[1].bytes_pinned >= first.parked, "the base waited in memory that is not pinned")
     step = first.counts[1].since(first.counts[0])
     return require(
         first.runs_out,
         f"{max(first.peak, second.peak) / GIB:.1f} of {torch.cuda.mem_get_info(device)[1] / GIB:.1f} GiB at the peak, "
-        f"with sequences of {first.longest} tokens and {first.budget} in a micro-batch; {first.counts[1].bytes_pinned / GIB:.1f} pinned "
-        f"on the host; {step.bytes_to_host / GIB:.1f} go there in a step; a checkpoint has {saved / GIB:.2f}. "
-        f"{first.sizes}",
+        f"with sequences of {first.longest} tokens; {first.counts[1].bytes_pinned / GIB:.1f} pinned on the host; "
+        f"{step.bytes_to_card / GIB:.1f} go to the card in a step, and {step.bytes_to_host / GIB:.1f} to the host; "
+        f"a checkpoint has {saved / GIB:.2f}. {first.budget} {first.sizes}",
     )
 
 
 def run(overrides, steps, checkpoint=None):
+    def noting_size(base):
+        watcher.parked = base.nbytes
+        move_out(base)
+
+    move_out = ParkedBase.move_out
     settings = settings_of(*overrides, f"trainer.max_steps={steps}")
     settings["rollout"]["reward_funcs"] = [f"{by_chance.__module__}:by_chance"]
     trainer, model, data, rollout = assemble(settings, Path())
     watcher = Watcher()
     trainer.callbacks.append(watcher)
     take_peak()
-    trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
+    with mock.patch.object(ParkedBase, "move_out", noting_size):
+        trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
     watcher.peak = take_peak()
-    watcher.budget = rollout.run.fitting.budget.tokens
+    watcher.budget = rollout.run.fitting.budget.describe()
+    require(uses_trees(model.model), "it trained on padded rows")
     watcher.sizes = rollout.engine.sizes
     del trainer, model, data, rollout
     gc.collect()

@@ -54,9 +54,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_adapter_is_sampled_resumed_and_exported_with_its_start_as_reference(
-    transformers_engine, model_folder, kind
-):
+def test_an_adapter_is_sampled_resumed_and_exported_and_began_as_its_reference(transformers_engine, model_folder, kind):
     def module():
         torch.manual_seed(0)
         return PolicyModule(**KINDS[kind](model_folder), learning_rate=0.01, algorithm=WITH_KL)
@@ -132,6 +130,22 @@ def test_parts_of_a_stack_merge_as_the_whole_does(transposed, cut):
     assert_same(joined, merged(whole, [lora], layout, tiny.CPU).values)
 
 
+def test_an_adapter_that_is_too_small_for_bf16_still_arrives_on_average():
+    base = Shard.whole("weight", torch.ones(300, 300, dtype=torch.bfloat16), torch.bfloat16)
+    layout = Layout(torch.nn.Identity())
+
+    def added(shard, size):
+        lora = Lora(torch.ones(1, 300), torch.ones(300, 1), size, 1, False, 1, None)
+        return merged(shard, [lora], layout, tiny.CPU).values.bfloat16().double() - 1
+
+    assert not added(base, 0.0).any()
+    assert added(base, -5e-4).mean().item() == pytest.approx(-5e-4, rel=0.03)
+    assert added(base, 1e-3).mean().item() == pytest.approx(1e-3, rel=0.03)  # an eighth of the step from 1 to the next
+    assert torch.equal(
+        added(base._replace(values=base.values[70_001:], start=70_001), 1e-3), added(base, 1e-3)[70_001:]
+    )
+
+
 def test_a_checkpoint_is_refused_on_another_base_or_adapter(transformers_engine, model_folder):
     run = fit(transformers_engine, PolicyModule(model_folder, peft_config=all_linear()), max_steps=1)
     run.trainer.save_checkpoint("a.ckpt")
@@ -144,6 +158,13 @@ def test_a_checkpoint_is_refused_on_another_base_or_adapter(transformers_engine,
     }.items():
         with pytest.raises(InputError, match=message):
             PolicyModule.load_from_checkpoint("a.ckpt", tokenizer=model_folder, **options)
+
+
+def test_a_checkpoint_quantises_its_base_again_from_the_type_that_its_run_did(transformers_engine, model_folder):
+    module = PolicyModule(model_folder, peft_config=all_linear(), model_init_kwargs=IN_4_BITS)
+    fit(transformers_engine, module, max_steps=1, precision="bf16-mixed").trainer.save_checkpoint("a.ckpt")
+    loaded = PolicyModule.load_from_checkpoint("a.ckpt", weights_only=True)
+    assert torch.equal(logits(loaded.model), logits(module.model))
 
 
 def test_a_checkpoint_holds_what_it_could_not_have_again(model_folder):
