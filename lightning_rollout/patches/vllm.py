@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import meta
 
@@ -30,6 +32,19 @@ def repack_for_cpu_kernels(model: Any) -> None:
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
         elif hasattr(layer, "conv_weights") and hasattr(layer.conv1d, "_cpu_unpacked_conv_weight"):  # Mamba2
             layer.conv_weights.copy_(layer.conv1d._cpu_unpacked_conv_weight)
+
+
+def mend_cpu_rope(model: Any) -> None:
+    """The CPU kernel takes heads for tokens, in silence, where they have an axis of their own, as in LFM2."""
+    for layer in model.modules():
+        if isinstance(layer, RotaryEmbedding) and layer._forward_method == layer.forward_cpu:
+            layer._forward_method = partial(_rotate_on_cpu, layer)
+
+
+def _rotate_on_cpu(layer: Any, positions: Any, query: Any, key: Any = None) -> Any:
+    is_flat = query.ndim == 2 and (key is None or key.ndim == 2)
+    rotate = layer.forward_cpu if is_flat else layer.forward_native  # the kernel is five times as fast
+    return rotate(positions, query, key)
 
 
 def load_sinks_in_place() -> None:

@@ -3,15 +3,19 @@
 import inspect
 from types import SimpleNamespace
 
+import pytest
 import torch
+from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import inplace
 
 from lightning_rollout.patches import vllm as patches
+from tests import tiny
 from tests.support.vllm_wheel import text
 
 
@@ -58,6 +62,20 @@ def test_mamba2_gets_its_convolution_unpacked_again():
     patches.repack_for_cpu_kernels(mixer)
     assert mixer.conv_weights.all()
     assert "layer._cpu_unpacked_conv_weight = unpacked" in inspect.getsource(utils)
+
+
+@pytest.mark.parametrize("is_neox_style", [True, False])
+@pytest.mark.parametrize("shape", [(128,), (2, 64), (2, 192)], ids=["flat", "heads", "latent"])
+def test_rope_rotates_each_token_by_its_own_position(shape, is_neox_style):
+    with set_current_vllm_config(VllmConfig(compilation_config=CompilationConfig(custom_ops=["all"]))):
+        rope = RotaryEmbedding(64, 64, 16, 10_000, is_neox_style, torch.float32).to(tiny.DEVICE)
+    positions = torch.arange(7, device=tiny.DEVICE)
+    query, key = torch.randn(2, 7, *shape, device=tiny.DEVICE)
+    if shape == (2, 192):  # only the end of each head is rotated
+        query, key = query[..., 128:], key[..., 128:]
+    expected = rope.forward_native(positions, query, key)
+    patches.mend_cpu_rope(rope)
+    torch.testing.assert_close(rope(positions, query, key), expected)
 
 
 def test_sinks_stay_in_place_and_other_weights_are_made_anew():

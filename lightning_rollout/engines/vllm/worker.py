@@ -11,7 +11,12 @@ from lightning_rollout.engines.vllm.load_plan import Contents, PlannedLoad
 from lightning_rollout.engines.vllm.marks import Marks
 from lightning_rollout.engines.vllm.names import VLLMNames
 from lightning_rollout.errors import EngineError
-from lightning_rollout.patches.vllm import load_sinks_in_place, repack_for_cpu_kernels, replacing_load_weights
+from lightning_rollout.patches.vllm import (
+    load_sinks_in_place,
+    mend_cpu_rope,
+    repack_for_cpu_kernels,
+    replacing_load_weights,
+)
 from lightning_rollout.weights.broadcast import Channel
 from lightning_rollout.weights.staging import WeightReceiver
 
@@ -56,6 +61,7 @@ class StagingWorkerExtension:
                 self._rollout_first_load(model)
             if self.device.type == "cpu":
                 repack_for_cpu_kernels(model)
+                mend_cpu_rope(model)
 
     def rollout_can_serve(self, layers: list[str]) -> bool:
         return adapter.can_serve(self.model_runner.lora_manager, layers)
