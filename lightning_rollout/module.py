@@ -15,6 +15,7 @@ from lightning_rollout.algorithms import Algorithm, PolicyGradient, make_algorit
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.policy.loading import ModelSource, load_tokenizer
 from lightning_rollout.policy.logprobs import token_logprobs, token_values
+from lightning_rollout.policy.towers import resting_parameters
 from lightning_rollout.records import ExperienceBatch, MicroBatch
 from lightning_rollout.strategies.saving import save_pretrained
 from lightning_rollout.strategies.sharding import shard_model
@@ -30,6 +31,7 @@ from lightning_rollout.training.optimizers import (
     require_setting,
     users_optimizer,
 )
+from lightning_rollout.weights.export import unwrap
 
 _LEARNING_RATE = 1e-6
 _SCHEDULES = {
@@ -80,6 +82,7 @@ class PolicyModule(LazyModelModule):
             GPU that needs it.
         compile_layers: Compiles the training pass, which takes a while at the first step.
         router_aux_loss_coef: The weight of the loss that balances a mixture's experts: see docs/scaling.md.
+        text_only: Loads a multimodal checkpoint without its vision tower.
         model_init_kwargs: For `from_pretrained`.
 
     Example::
@@ -105,6 +108,7 @@ class PolicyModule(LazyModelModule):
         gradient_checkpointing: bool | None = None,
         compile_layers: bool = False,
         router_aux_loss_coef: float = 0.0,
+        text_only: bool = False,
         model_init_kwargs: dict[str, Any] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
@@ -128,7 +132,7 @@ class PolicyModule(LazyModelModule):
         settings = settings_of(algorithm)
         source = model if isinstance(model, nn.Module) else os.fspath(model)
         policy = ModelSource(source, model_init_kwargs or {}, peft_config, bool(gradient_checkpointing))
-        policy = replace(policy, may_train_in_half=optimizer == ADAMW_8BIT)
+        policy = replace(policy, may_train_in_half=optimizer == ADAMW_8BIT, text_only=text_only)
         stored = stored_arguments(arguments)
         # Taken before the policy gets its adapter or trains.
         needs_copy = settings.beta and settings.reference is None
@@ -225,7 +229,11 @@ class PolicyModule(LazyModelModule):
 
     def _make_optimizer(self) -> torch.optim.Optimizer:
         of_critic = set(self.critic.parameters()) if self.critic is not None else set()
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        # An unused tower keeps its places in the optimizer, so a checkpoint resumes with images or without.
+        resting = set().union(
+            *(resting_parameters(unwrap(one)) for one in (self.model, self.critic) if one is not None)
+        )
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad or parameter in resting]
         policy = [parameter for parameter in trained if parameter not in of_critic]
         critic = [parameter for parameter in trained if parameter in of_critic]
         if self._optimizer_factory is None:

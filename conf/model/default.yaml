@@ -10,6 +10,7 @@ warmup_steps: 0
 gradient_checkpointing: null
 compile_layers: false
 router_aux_loss_coef: 0.0
+text_only: false
 tokenizer: null
 peft_config: null
 model_init_kwargs: null

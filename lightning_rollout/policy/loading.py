@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -46,6 +47,7 @@ class ModelSource:
     gradient_checkpointing: bool = False
     shapes_only: bool = False  # no weights are read, and none has memory
     may_train_in_half: bool = False  # the optimizer keeps what rounding takes from the weights
+    text_only: bool = False  # a multimodal checkpoint's vision tower is left out
     device: torch.device | None = None  # where it is quantised, if it is
 
     def copy(self) -> "ModelSource":
@@ -55,7 +57,7 @@ class ModelSource:
     def check(self) -> None:
         """Finds a wrong name, adapter or quantisation without reading any weights."""
         refuse_hub_kernels(self.options)
-        self._config()
+        self.reads_images()
         if self.peft_config is not None and self._comes_with_adapter():
             raise InputError(
                 "The model has an adapter already. To train that one, leave out `peft_config`, as "
@@ -75,9 +77,16 @@ class ModelSource:
         return self._base().tokenizer_name()
 
     def reads_images(self) -> bool:
-        """Such a model is loaded whole, also where Transformers has a class for its text alone."""
+        """Such a model is loaded whole, unless it is `text_only`."""
         config = self._config()
-        return has_vision_tower(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+        if whole is None or not has_vision_tower(config):
+            return False
+        if not self.text_only:
+            return True
+        if not isinstance(self.model, str) or MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), whole) is whole:
+            raise InputError(f"This {whole.__name__} cannot be loaded without its vision tower. Leave out `text_only`.")
+        return False
 
     def load(self, split: bool = False, frozen_dtype: torch.dtype = torch.float32) -> Any:
         """With `split`, each rank keeps a share. `frozen_dtype` is for the base of an adapter."""

@@ -29,6 +29,11 @@ def freeze_unused(model: Any, sees_images: bool) -> None:
         vars(model)[_MARK] = frozen
 
 
+def resting_parameters(model: Any) -> set[nn.Parameter]:
+    """Those that `freeze_unused` has frozen."""
+    return {module.get_parameter(name) for module, name in vars(model).get(_MARK, ())}
+
+
 def _tower_modules(model: Any) -> dict[str, nn.Module]:
     """All but those of the text model and its head, so projectors too."""
     if not has_vision_tower(model.config) or model.get_decoder() in (model, model.base_model):

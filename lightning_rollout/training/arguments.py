@@ -28,6 +28,7 @@ def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     options = dict(arguments["model_init_kwargs"] or {})
     if isinstance(model, nn.Module):
         stored["model"] = unwrap(model).name_or_path or model
+        stored["text_only"] = unwrap(model).config.model_type.endswith("_text")
         if adapters := adapter_configs(model):
             stored["peft_config"] = getattr(peel(model), "active_peft_config", adapters[0])
         if quantisation := getattr(unwrap(model).config, "quantization_config", None):

@@ -3,7 +3,7 @@
 Its state leaves out the frozen base of an adapter.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from torch import distributed
 from typing_extensions import override
 
+from lightning_rollout.errors import InputError
 from lightning_rollout.patches.lightning import attached_trainer
 from lightning_rollout.patches.peft import is_adapter_weight
 from lightning_rollout.patches.torch import NoticesConversion, own_modules
@@ -138,6 +139,13 @@ class LazyModelModule(NoticesConversion, LightningModule):
         if record := checkpoint.get(CHECKPOINT_KEY):
             self._read(record["dtype"])
             self._frozen_base.check(record["digests"])
+        saved = checkpoint.get("state_dict")
+        if saved and _has_text_model_inside(dict(self.named_parameters())) and not _has_text_model_inside(saved):
+            raise InputError("The checkpoint holds this model's text part alone. Open it with `text_only=True`.")
+
+
+def _has_text_model_inside(names: Iterable[str]) -> bool:
+    return any(".language_model." in name for name in names)
 
 
 def _frozen_dtype(trainer: Trainer) -> torch.dtype:

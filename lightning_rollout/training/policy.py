@@ -25,6 +25,7 @@ from lightning_rollout.policy.quantisation import ready_quantised
 from lightning_rollout.policy.routing import expert_layers
 from lightning_rollout.services import ReferenceService
 from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
+from lightning_rollout.training.lazy_model import LazyModelModule
 from lightning_rollout.training.module_protocol import ModuleSettings
 from lightning_rollout.training.optimizers import loses_small_updates
 from lightning_rollout.training.reference import Reference
@@ -98,8 +99,13 @@ class Policy:
             raise InputError(f"`{setting}` needs layers that run in chunks, and {self._why_not_in_chunks}.")
 
     def choose_what_trains(self, may_see_images: bool) -> None:
-        """Before the model is sharded and has an optimizer."""
-        self.trains_on_images = may_see_images and self.codec.vision is not None
+        """Before the model is sharded and has an optimizer.
+
+        A tower is frozen only where the optimizer's layout stays the same, so that any checkpoint resumes. DeepSpeed
+        would drop its parameters, and so might a module of the user's own.
+        """
+        may_freeze = isinstance(self._module, LazyModelModule) and not uses_deepspeed(self._trainer)
+        self.trains_on_images = self.codec.vision is not None and (may_see_images or not may_freeze)
         for model in self.models:
             towers.freeze_unused(unwrap(model), self.trains_on_images)
 

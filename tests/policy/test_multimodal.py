@@ -1,10 +1,12 @@
 """Checkpoints with a vision tower, given by name, on rows with images and without."""
 
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM
 
 from lightning_rollout import PolicyModule, TransformersEngine, token_logprobs
 from lightning_rollout.engines.sizing import kv_token_bytes
@@ -50,7 +52,9 @@ def test_the_tower_trains_only_when_the_rows_have_images(source, seeing_engine, 
         assert torch.equal(tower_of(module), before) == (data is TEXT)
         (optimizer,) = run.trainer.optimizers
         optimized = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        assert optimized == set(optimizer.state)  # so DDP would wait for no gradient
+        assert {one for one in optimized if one.requires_grad} == set(
+            optimizer.state
+        )  # so DDP would wait for no gradient
 
 
 def test_a_run_on_text_resumes_and_its_checkpoint_loads(source, seeing_engine):
@@ -62,6 +66,29 @@ def test_a_run_on_text_resumes_and_its_checkpoint_loads(source, seeing_engine):
     loaded = PolicyModule.load_from_checkpoint("a.ckpt")
     torch.testing.assert_close(loaded.state_dict(), first.module.state_dict(), atol=0, rtol=0)
     assert fit(seeing_engine, module(), TEXT, ckpt_path="a.ckpt").trainer.global_step == 2
+
+
+@pytest.mark.parametrize(("first", "second"), [(TEXT, PICTURES), (PICTURES, TEXT)])
+def test_a_checkpoint_resumes_whether_or_not_its_tower_trained(source, seeing_engine, first, second):
+    fit(seeing_engine, PolicyModule(source, 1e-2), first, max_steps=1).trainer.save_checkpoint("a.ckpt")
+    run = fit(seeing_engine, PolicyModule(source, 1e-2), second, ckpt_path="a.ckpt")
+    embedding = run.module.model.get_input_embeddings().weight
+    assert run.trainer.optimizers[0].state[embedding]["step"] == 2
+
+
+def test_a_checkpoint_of_the_text_model_alone_opens_with_text_only(source):
+    alone = PolicyModule(AutoModelForCausalLM.from_pretrained(source), 1e-2)
+    with closing(TransformersEngine()) as engine:
+        engine.start(alone.model, 128)
+        fit(engine, alone, TEXT, max_steps=1).trainer.save_checkpoint("a.ckpt")
+        with pytest.raises(InputError, match="Open it with `text_only=True`"):
+            fit(engine, PolicyModule(source, 1e-2), TEXT, ckpt_path="a.ckpt")
+        assert (
+            fit(engine, PolicyModule(source, 1e-2, text_only=True), TEXT, ckpt_path="a.ckpt").trainer.global_step == 2
+        )
+    torch.testing.assert_close(PolicyModule.load_from_checkpoint("a.ckpt").state_dict(), alone.state_dict())
+    with pytest.raises(InputError, match="cannot be loaded without its vision tower"):
+        PolicyModule(families.save("qwen3_vl", Path("qwen3_vl")), text_only=True)
 
 
 def test_a_frozen_towers_adapter_goes_with_the_base_so_that_vllm_can_serve_the_rest(source):
