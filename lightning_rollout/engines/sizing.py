@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lightning_rollout.engines.spec import ModelSpec
-from lightning_rollout.errors import EngineError
+from lightning_rollout.errors import EngineError, InputError
 from lightning_rollout.utils.memory import gibibytes
 
 MOST_SEQUENCES = 1024
@@ -14,10 +14,16 @@ _FEWEST_SEQUENCES = 16
 _MOST_WITH_RECURRENT_STATE = 256  # vLLM refuses to start unless its cache has a state for each
 _BYTES_FOR_A_LOGIT = 16  # the sampler's copies
 _WORKSPACE = 3 << 30  # CUDA graphs, and the activations of a batch of prompts
+_MEASURED_WORKSPACE = 3 << 29  # about what vLLM finds for itself, with its own batch of prompts
+_SMALL_BATCH = 1024  # tokens, on a card that is nearly full
+_SMALL_WORKSPACE = 1 << 29  # for such a batch
 _SMALLEST_CACHE = 256 << 20
 _BLOCK = 16  # tokens
 _OWN_GRAPH_SETTINGS = {"enforce_eager", "compilation_config", "cudagraph_capture_sizes", "speculative_config"}
 _OWN_CACHE_SETTINGS = {"gpu_memory_utilization", "num_gpu_blocks_override", "speculative_config"}
+_OWN_SIZE_SETTINGS = {"kv_cache_dtype", "kv_cache_memory_bytes", "quantization", "cpu_offload_gb", "hf_overrides"}
+_OWN_BATCH_SETTINGS = {"max_num_batched_tokens", "enable_chunked_prefill"}
+_SAVINGS_IN_THE_CACHE = ("sliding_window", "attention_chunk_size", "kv_lora_rank", "num_kv_shared_layers")
 
 
 @dataclass(frozen=True)
@@ -29,15 +35,18 @@ class Workload:
     weight_bytes: float
     token_bytes: float | None  # in the KV cache, if that holds nothing but keys and values
     vocabulary: int
+    keeps_every_token: bool = False  # in every layer, so that a sequence takes no less than `token_bytes` says
 
     @classmethod
     def of(cls, spec: ModelSpec, sequences: int, weight_bytes: int, devices: int) -> "Workload":
+        config = spec.config.get_text_config()
         return cls(
             sequences=sequences,
             max_model_len=spec.max_model_len,
             weight_bytes=weight_bytes / devices,
             token_bytes=kv_token_bytes(spec.config, spec.dtype, devices),
-            vocabulary=spec.config.get_text_config().vocab_size,
+            vocabulary=config.vocab_size,
+            keeps_every_token=not any(getattr(config, name, None) for name in _SAVINGS_IN_THE_CACHE),
         )
 
 
@@ -89,7 +98,35 @@ def sized_arguments(workload: Workload, room: float, given: dict[str, Any]) -> d
         cache = max(_SMALLEST_CACHE, int(tokens * workload.token_bytes))
         if cache + _WORKSPACE + sequences * logit_bytes <= room:  # or vLLM measures what is left, and takes all of it
             arguments["kv_cache_memory_bytes"] = cache
+    least = _least_cache(workload, given)
+    if least and least + _MEASURED_WORKSPACE > room:  # vLLM might find no room for a sequence, so the margin gives way
+        arguments["kv_cache_memory_bytes"] = int(max(least, room - _SMALL_WORKSPACE))
+        if not _OWN_BATCH_SETTINGS & given.keys():
+            arguments["max_num_batched_tokens"] = max(_SMALL_BATCH, sequences)
     return arguments
+
+
+def require_room_for_a_sequence(room: Room, given: dict[str, Any]) -> None:
+    """It counts only what is sure to come."""
+    workload = room.workload
+    least = _least_cache(workload, given)
+    free = room.free_bytes - room.reserved_bytes
+    if least and workload.weight_bytes + least > free:
+        raise InputError(
+            f"vLLM needs {gibibytes(workload.weight_bytes)} for the weights and {gibibytes(least)} for a sequence of "
+            f"{workload.max_model_len} tokens, and each GPU has {gibibytes(free)} for it. Any of these needs less: "
+            "a lower `max_prompt_length`, `max_completion_length` or `max_context_length`; the engine's "
+            "`kv_cache_dtype='fp8'` or `tensor_parallel_size`; the callback's `offload='all'`."
+        )
+
+
+def _least_cache(workload: Workload, given: dict[str, Any]) -> float | None:
+    """For the longest sequence and vLLM's own block. None if it is not known, or is the user's to choose."""
+    is_given = (_OWN_CACHE_SETTINGS | _OWN_SIZE_SETTINGS) & given.keys()
+    if is_given or not (workload.token_bytes and workload.keeps_every_token):
+        return None
+    block = given.get("block_size") or _BLOCK
+    return (workload.max_model_len + 2 * block) * workload.token_bytes
 
 
 def _sequences_that_fit(workload: Workload, room: float, given: dict[str, Any]) -> int:

@@ -13,10 +13,11 @@ from torch.nn.functional import linear
 
 from lightning_rollout.policy.compiling import compiled
 from lightning_rollout.policy.truncation import truncate_logits
-from lightning_rollout.records import Sampling
+from lightning_rollout.records import Chunking, Sampling
 
 SLAB_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31}
 BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 26}  # on a CPU, what stays in its caches
+_GRADIENT_BLOCK = 1 << 24  # numbers of the weight
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,28 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
+def slab_tokens(device: torch.device, token_bytes: int, chunking: Chunking | None) -> int:
+    """On a GPU, the head takes no more at once than the layers do."""
+    most = SLAB_BYTES[device.type] // token_bytes
+    return min(most, chunking.tokens) if chunking and device.type == "cuda" else most
+
+
 def head_logprobs(
-    hidden: Tensor, head: Any, targets: Tensor, transform: LogitTransform, sampling: Sampling
+    hidden: Tensor,
+    head: Any,
+    targets: Tensor,
+    transform: LogitTransform,
+    sampling: Sampling,
+    chunking: Chunking | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each target's fp32 logprob under `sampling`, and the entropy there."""
     dtype = compute_dtype(head.weight)
+    slabs = _parts(len(hidden), slab_tokens(hidden.device, len(head.weight) * dtype.itemsize, chunking))
     with torch.autocast(hidden.device.type, enabled=False):
         training = torch.is_grad_enabled()
         fuse = getattr(head, "fused", False) and (training or hidden.is_cuda)
         logprobs, entropy = _BoundedHead.apply(
-            hidden.to(dtype), head.weight, head.bias, targets[:, None], training, fuse, transform, sampling
+            hidden.to(dtype), head.weight, head.bias, targets[:, None], slabs, training, fuse, transform, sampling
         )
     return logprobs, entropy
 
@@ -108,10 +121,6 @@ def _parts(rows: int, most: int) -> list[slice]:
     return [slice(rows * part // count, rows * (part + 1) // count) for part in range(count)]
 
 
-def _slabs(hidden: Tensor, weight: Tensor) -> list[slice]:
-    return _parts(len(hidden), SLAB_BYTES[hidden.device.type] // (len(weight) * hidden.dtype.itemsize))
-
-
 def _blocks(raw: Tensor) -> list[slice]:
     return _parts(len(raw), max(4, BLOCK_LOGITS[raw.device.type] // raw.shape[1]))
 
@@ -119,7 +128,15 @@ def _blocks(raw: Tensor) -> list[slice]:
 class _BoundedHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, training: bool, fuse: bool, *settings: Any
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Any,
+        targets: Tensor,
+        slabs: list[slice],
+        training: bool,
+        fuse: bool,
+        *settings: Any,
     ) -> tuple[Tensor, Tensor]:
         weight = weight.to(hidden.dtype)
         if bias is not None:
@@ -127,7 +144,6 @@ class _BoundedHead(torch.autograd.Function):
         chosen = hidden.new_empty(len(hidden), dtype=torch.float32)
         entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
         score = compiled(_score, dynamic=True) if fuse else _score
-        slabs = _slabs(hidden, weight)
         for slab in slabs:
             raw = linear(hidden[slab], weight, bias)
             keep = training and slab is slabs[-1]
@@ -136,6 +152,7 @@ class _BoundedHead(torch.autograd.Function):
             ctx.kept = raw if keep else None
             del raw
         ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.slabs = slabs
         ctx.fuse = fuse
         ctx.settings = settings
         ctx.set_materialize_grads(False)  # an unused entropy then costs nothing
@@ -148,12 +165,12 @@ class _BoundedHead(torch.autograd.Function):
         if of_logprobs is None:
             of_logprobs = torch.zeros_like(of_entropy)
         hidden_grad = torch.empty_like(hidden)
-        weight_grad = None
-        bias_grad = None
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         differentiate = compiled(_differentiate, dynamic=True) if ctx.fuse else _differentiate
         grad = ctx.kept if of_entropy is None else None  # what was kept leaves the entropy out
         ctx.kept = None
-        for slab in reversed(_slabs(hidden, weight)):
+        for slab in reversed(ctx.slabs):
             scale = -of_logprobs[slab, None]  # of each row, and applied on the narrow side of the products
             if grad is None:
                 grad = linear(hidden[slab], weight, bias)
@@ -164,18 +181,15 @@ class _BoundedHead(torch.autograd.Function):
                         grad[rows], targets[slab][rows], of_logprobs[slab][rows], of_their_entropy, *ctx.settings
                     )
             hidden_grad[slab] = (grad @ weight) * scale
-            if ctx.needs_input_grad[1]:
-                weight_grad = _added(weight_grad, grad.T @ (hidden[slab] * scale).to(grad.dtype))
-            if ctx.needs_input_grad[2]:
-                bias_grad = _added(bias_grad, grad.T @ scale[:, 0].to(grad.dtype))
+            if weight_grad is not None:
+                _add_product(weight_grad, grad.T, (hidden[slab] * scale).to(grad.dtype))
+            if bias_grad is not None:
+                bias_grad += grad.T @ scale[:, 0].to(grad.dtype)
             grad = None
-        return hidden_grad, weight_grad, bias_grad, None, None, None, None, None
+        return hidden_grad, weight_grad, bias_grad, None, None, None, None, None, None
 
 
-def _added(total: Tensor | None, part: Tensor) -> Tensor:
-    if total is None:
-        return part.float()
-    # A CPU would first make a whole fp32 copy of the part.
-    for rows in _parts(len(part), BLOCK_LOGITS[part.device.type] // part[0].numel()):
-        total[rows] += part[rows]
-    return total
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """A block at a time, since the whole product would be as large as the head."""
+    for rows in _parts(len(total), _GRADIENT_BLOCK // total.shape[1]):
+        total[rows] += left[rows] @ right

@@ -19,7 +19,7 @@ from lightning_rollout.policy.head import LogitTransform, head_logprobs
 from lightning_rollout.policy.image_layout import image_blocks, layout_of, rotary_positions, vision_arguments
 from lightning_rollout.policy.mixers import TreeMixing, is_connected
 from lightning_rollout.policy.walk import Walk
-from lightning_rollout.records import MicroBatch, Sampling
+from lightning_rollout.records import Chunking, MicroBatch, Sampling
 from lightning_rollout.weights.export import unwrap
 
 
@@ -45,7 +45,7 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
             logprobs = token_logprobs(self.model, microbatch)
             return -(logprobs * microbatch.advantages * microbatch.loss_weights).sum()
     """
-    scored = partial(_scored, LogitTransform.of(unwrap(model).config), group_of(microbatch.chunking))
+    scored = partial(_scored, LogitTransform.of(unwrap(model).config), microbatch.chunking)
     sampled = len(microbatch.target_ids)
     sources = microbatch.supervised_source_index
     if not torch.is_grad_enabled() or microbatch.supervised_logprobs is not None:
@@ -73,11 +73,17 @@ def token_logprobs(model: nn.Module, microbatch: MicroBatch) -> Tensor:
 
 
 def _scored(
-    transform: LogitTransform, group: Any, hidden: Tensor, head: nn.Module, targets: Tensor, sampling: Sampling
+    transform: LogitTransform,
+    chunking: Chunking | None,
+    hidden: Tensor,
+    head: nn.Module,
+    targets: Tensor,
+    sampling: Sampling,
 ) -> tuple[Tensor, Tensor]:
     """Ranks that share the micro-batch each score a part of its tokens."""
+    group = group_of(chunking)
     own = share_of(len(targets), group)
-    logprobs, entropy = head_logprobs(hidden[own], head, targets[own], transform, sampling)
+    logprobs, entropy = head_logprobs(hidden[own], head, targets[own], transform, sampling, chunking)
     return gather_shares(logprobs, 0, len(targets), group), gather_shares(entropy, 0, len(targets), group)
 
 

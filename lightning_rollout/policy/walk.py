@@ -38,10 +38,14 @@ class Walk:
 
     @contextmanager
     def through(self, model: nn.Module) -> Iterator[None]:
+        decoder = unwrap(model).get_decoder()
         with ExitStack() as changes:
-            for layer in decoder_layers(unwrap(model).get_decoder()).values():
+            for layer in decoder_layers(decoder).values():
                 changes.enter_context(not_checkpointed(layer))
                 changes.enter_context(forward_replaced(layer, partial(self._in_chunks, layer, layer.forward)))
+            for norm in decoder.children():
+                if type(norm).__name__.endswith(("RMSNorm", "LayerNorm")):
+                    changes.enter_context(forward_replaced(norm, partial(self._normalised, norm.forward)))
             if self._stash:
                 changes.callback(self._stash.close)
             yield
@@ -76,6 +80,14 @@ class Walk:
                 outputs.append(gather_shares(share, 1, len(chunk), self._forest.group))
         joined = torch.cat(outputs, dim=1)
         return joined if torch.is_tensor(output) else (joined, *output[1:])
+
+    @torch.compiler.disable
+    def _normalised(self, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """A norm outside the layers would otherwise hold several fp32 copies of all tokens' states."""
+        if args or kwargs or hidden.shape[:2] != (1, self._forest.length):
+            return forward(hidden, *args, **kwargs)
+        pieces = hidden.split([len(chunk) for chunk in self._forest.chunks], dim=1)
+        return torch.cat([_recomputed(lambda piece, _: forward(piece), piece, {}) for piece in pieces], dim=1)
 
     def _call(
         self,

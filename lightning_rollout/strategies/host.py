@@ -93,7 +93,10 @@ class TrainerHost(Host):
         rank_zero_warn(line)
 
     def _choose_what_leaves(self) -> None:
-        """Under "auto", a part leaves if the engine's KV cache is short of room, and that more than doubles it."""
+        """Under "auto", a part leaves if the engine's KV cache is short of room, and that more than doubles it.
+
+        It also leaves if the cache cannot hold the longest sequence.
+        """
         is_auto = self._offload == "auto"
         if is_auto:
             self._offload = None
@@ -109,18 +112,19 @@ class TrainerHost(Host):
         engine_bytes = Export(self.model, self.device).size(self.dtype) / self._engine.devices
         to_come = optimizer_bytes_to_come(trainer)
         room = free_bytes(self.device) - to_come - engine_bytes - _BESIDE_THE_CACHE
-        wanted = self._engine.sequences * self._engine.sequence_bytes
+        needed = self._engine.sequence_bytes
+        wanted = self._engine.sequences * needed
         state_bytes = to_come + self._bytes_here(optimizer_tensors(trainer))
         leaving = {}
-        if base_bytes and room < min(wanted, base_bytes):
+        if base_bytes and room < max(needed, min(wanted, base_bytes)):
             self._base = base
             leaving["the frozen base"] = base_bytes
             room += base_bytes
-        if state_bytes and room < min(wanted, state_bytes):
+        if state_bytes and room < max(needed, min(wanted, state_bytes)):
             self._offload = "optimizer"
             leaving["the optimizer's state"] = state_bytes
             room += state_bytes
-        if room < self._engine.sequence_bytes and self._base is None:  # a last resort, since a reward may use them
+        if room < needed and self._base is None:  # a last resort, since a reward may use them
             self._offload = "all"
             leaving["the weights"] = self._bytes_here(trainer.lightning_module.parameters())
         if leaving:

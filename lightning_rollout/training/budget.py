@@ -176,7 +176,7 @@ class Planner:
             activations = self._token.at_once(tokens, checkpointing)
         else:
             activations = self._token.in_chunks(tokens, chunking)
-        return pass_plan(self._trainer, self._policy, tokens, passes * activations, checkpointing)
+        return pass_plan(self._trainer, self._policy, tokens, passes * activations, checkpointing, chunking)
 
 
 def _most(limit: int, fits: Callable[[int], bool]) -> int:

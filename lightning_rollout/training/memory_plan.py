@@ -6,8 +6,9 @@ import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
-from lightning_rollout.policy.head import SLAB_BYTES
+from lightning_rollout.policy.head import slab_tokens
 from lightning_rollout.policy.layers import decoder_layers
+from lightning_rollout.records import Chunking
 from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
 from lightning_rollout.training.optimizers import state_bytes
 from lightning_rollout.training.policy import Policy
@@ -40,16 +41,19 @@ def state_plan(trainer: Trainer, policy: Policy) -> Plan:
     }
 
 
-def pass_plan(trainer: Trainer, policy: Policy, tokens: int, activations: float, recomputes: bool) -> Plan:
+def pass_plan(
+    trainer: Trainer, policy: Policy, tokens: int, activations: float, recomputes: bool, chunking: Chunking | None
+) -> Plan:
     """What a forward and backward pass adds."""
     width = compute_width(trainer)
     base = unwrap(policy.model)
     config = base.config.get_text_config()
     head = base.get_output_embeddings().weight
     head_numbers = config.vocab_size * config.hidden_size
+    logit_bytes = config.vocab_size * width
     plan: Plan = {
         f"activations of {tokens} tokens": activations,
-        "logits": min(SLAB_BYTES[trainer.strategy.root_device.type], tokens * config.vocab_size * width),
+        "logits": logit_bytes * min(tokens, slab_tokens(trainer.strategy.root_device, logit_bytes, chunking)),
         "the head's gradient": head_numbers * (4 + width) if head.requires_grad else 0,  # as a sum and a part
     }
     if policy.runs_head_twice:

@@ -11,7 +11,7 @@ from typing_extensions import override
 from lightning_rollout.engines.colocated import ColocatedEngine
 from lightning_rollout.engines.engine import pop_settings
 from lightning_rollout.engines.protocols import Backend
-from lightning_rollout.engines.sizing import Room, memory_share, sized_arguments
+from lightning_rollout.engines.sizing import Room, memory_share, require_room_for_a_sequence, sized_arguments
 from lightning_rollout.engines.spec import ModelSpec
 from lightning_rollout.errors import InputError, require_count
 from lightning_rollout.utils.memory import CACHING_ALLOCATOR, gibibytes
@@ -76,6 +76,7 @@ class VLLMEngine(ColocatedEngine):
             return CPU_DEFAULTS | given
         if room is None:
             return GPU_DEFAULTS | _DEDICATED_DEFAULTS | given
+        require_room_for_a_sequence(room, given)
         _, total = torch.cuda.mem_get_info(device)
         share = given.get("gpu_memory_utilization") or memory_share(room.free_bytes, total, room.reserved_bytes)
         sized = sized_arguments(room.workload, share * total, given)
