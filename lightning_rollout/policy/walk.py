@@ -36,6 +36,11 @@ class Walk:
         # Some layers leave keys for later layers, in an argument that starts as an empty dict.
         self._dicts: list[dict[Any, Any]] = [{} for _ in self._forest.chunks]
 
+    def joined(self, shares: list[Tensor]) -> Tensor:
+        """All tokens, from what this rank's call on each chunk gave for its own, along the first dimension."""
+        pairs = zip(shares, self._forest.chunks, strict=True)
+        return torch.cat([gather_shares(share, 0, len(chunk), self._forest.group) for share, chunk in pairs])
+
     @contextmanager
     def through(self, model: nn.Module) -> Iterator[None]:
         decoder = unwrap(model).get_decoder()
@@ -49,14 +54,6 @@ class Walk:
             if self._stash:
                 changes.callback(self._stash.close)
             yield
-
-    def of_all_ranks(self, shares: list[Any]) -> list[Any]:
-        """Takes a named tuple for each chunk, of tensors with a row for each token that this rank computed."""
-        group = self._forest.group
-        return [
-            type(share)(*(gather_shares(rows.flatten(0, -2), 0, len(chunk), group) for rows in share))
-            for chunk, share in zip(self._forest.chunks, shares, strict=True)
-        ]
 
     @torch.compiler.disable
     def _in_chunks(self, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
