@@ -75,23 +75,6 @@ def compute_integers_on_cpu():
         base, _, overload = name.partition(".")
         if name != "aten::copy_":
             run_integers_on_cpu(name.encode(), base.encode(), overload.encode())
-    cast_integers()
-
-
-def cast_integers():
-    """A cast is a copy, which is left out above. Attention's block mask would index with what the memory held."""
-    copy = torch.library.get_kernel("aten::_to_copy", "CUDA")
-
-    def to_copy(keys, source, **options):
-        result = copy.call_boxed(keys, source, **options)
-        are_integers = not (source.is_floating_point() or source.is_complex() or result.is_floating_point())
-        if are_integers and source.dtype != result.dtype and source.device == result.device:
-            operation = torch.ne if result.dtype == torch.bool else torch.add
-            operation(source, 0, out=result)
-        return result
-
-    with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
-        library.impl("_to_copy", torch._disable_dynamo(to_copy), "CUDA", with_keyset=True)
 
 
 def leave_out_cudnn(_):
