@@ -67,11 +67,17 @@ CHECKS = {
 
 def counting_checks():
     """For the stub's mode "count". They need all of the `dev` extra."""
-    from tests.gpu import large_adapters, passes, recipes
+    from tests.gpu import large_adapters, long_context, passes, recipes
 
     return {
         "launches": (passes.check_launches, ()),
         "syncs": (passes.check_syncs, ()),
+        "choices": (long_context.check_choices, ()),
+        "plan": (long_context.check_plan, ()),
+        "answers": (long_context.check_answers, ()),
+        **{
+            f"fits-{name}": (partial(long_context.check_long_run, **run), ()) for name, run in long_context.RUNS.items()
+        },
         **{f"fits-{name}": (partial(recipes.check_recipe, name=name), ()) for name in recipes.OVERRIDES},
         "fits-7b": (partial(recipes.check_recipe, name="gsm8k", one_of_eight=True), ()),
         "fits-7b-8bit": (partial(recipes.check_recipe, name="gsm8k", changes=recipes.FULL_7B), ()),

@@ -24,13 +24,16 @@ JOBS = [
     (Machine(), ["transfer", *GRADIENTS, "chunks", "many-models", "hub-kernels"]),
     (Machine(), ["sleep-transformers", "learning-transformers", "accumulation", "offload"]),
     (Machine(cards=2), ["adamw-8bit", "adamw-8bit-ranks"]),
-    (Machine("count"), ["launches", "syncs"]),
+    (Machine("count"), ["launches", "syncs", "choices"]),
 ]
 RECIPES = "dapo_math gsm8k_lora 7b 7b-8bit gsm8k calculator colours endpoint last_word ppo_sentiment recall".split()
 FIT_JOBS = [
     *((Machine("count"), [f"fits-{name}"]) for name in RECIPES),
     *((Machine("count", gib=24), [f"fits-{name}"]) for name in ("gsm8k", "calculator", "8b-qlora")),
     (Machine("count"), ["fits-32b-lora"]),
+    (Machine("count", gib=24), ["fits-32k"]),
+    *((Machine("count"), [name]) for name in ("fits-128k", "fits-longest")),
+    (Machine("count"), ["plan", "answers"]),
 ]
 LONGEST_JOB = 1200  # seconds
 

@@ -6,7 +6,7 @@ defaults:
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-  learning_rate: 3e-5
+  learning_rate: ${if_set:${model.peft_config},3e-4,3e-5}
 data:
   train:
     _target_: lightning_rollout.data.tasks.last_word
@@ -16,6 +16,8 @@ data:
   val: 0.0625
   prompts_per_step: 8
 rollout:
+  # On a base of 4 bits, only one in 500 of this small model's first samples begins with the right word.
+  num_generations: ${if_set:${oc.select:model.model_init_kwargs.quantization_config},32,8}
   max_completion_length: 4
 trainer:
   max_steps: 30

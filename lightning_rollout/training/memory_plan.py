@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
+from lightning_rollout.patches.peft import adapts_a_parameter
 from lightning_rollout.policy.head import slab_tokens
 from lightning_rollout.policy.layers import decoder_layers
 from lightning_rollout.records import Chunking
@@ -41,23 +42,28 @@ def state_plan(trainer: Trainer, policy: Policy) -> Plan:
     }
 
 
-def pass_plan(
-    trainer: Trainer, policy: Policy, tokens: int, activations: float, recomputes: bool, chunking: Chunking | None
-) -> Plan:
+def logit_bytes(trainer: Trainer, policy: Policy, tokens: int, chunking: Chunking | None) -> int:
+    """Of the head's slab."""
+    token_bytes = unwrap(policy.model).config.get_text_config().vocab_size * compute_width(trainer)
+    return int(token_bytes * min(tokens, slab_tokens(trainer.strategy.root_device, token_bytes, chunking)))
+
+
+def pass_plan(trainer: Trainer, policy: Policy, tokens: int, activations: float, logits: int, recomputes: bool) -> Plan:
     """What a forward and backward pass adds."""
     width = compute_width(trainer)
     base = unwrap(policy.model)
     config = base.config.get_text_config()
     head = base.get_output_embeddings().weight
     head_numbers = config.vocab_size * config.hidden_size
-    logit_bytes = config.vocab_size * width
     plan: Plan = {
         f"activations of {tokens} tokens": activations,
-        "logits": logit_bytes * min(tokens, slab_tokens(trainer.strategy.root_device, logit_bytes, chunking)),
-        "the head's gradient": head_numbers * (4 + width) if head.requires_grad else 0,  # as a sum and a part
+        "logits": logits,
+        "the head's gradient": head_numbers * (4 + width) if head.requires_grad else 0,  # in fp32, and its cast
     }
     if policy.runs_head_twice:
         plan["the head's second call"] = plan["logits"] + plan["the head's gradient"] + head_numbers * width
+    if adapted := sum(_adapted_expert_bytes(model, recomputes) for model in policy.models):
+        plan["experts with their adapters"] = adapted
     if shards_weights(trainer):
         # Two layers at a time and all that is outside the layers: whole weights, their gradients, and those in fp32.
         largest = max(_numbers_by_layer(policy.model), default=0)
@@ -95,3 +101,16 @@ def _cast_bytes(model: nn.Module, recomputes: bool) -> int:
     if recomputes and by_layer:
         return of(model) - sum(by_layer) + max(by_layer)
     return of(model)
+
+
+def _adapted_expert_bytes(model: nn.Module, recomputes: bool) -> int:
+    """Their sums with an adapter last until the backward pass, which makes a gradient of that size for one layer."""
+    layout = Layout(model)
+
+    def of(layer: nn.Module) -> int:
+        wrappers: list[Any] = list(filter(adapts_a_parameter, layer.modules()))
+        weights = [wrapper.get_param() for wrapper in wrappers]
+        return sum(layout.shape(weight).numel() * weight.element_size() for weight in weights)
+
+    by_layer = [of(layer) for layer in decoder_layers(model).values()] or [0]
+    return max(by_layer) + (max(by_layer) if recomputes else sum(by_layer))

@@ -32,6 +32,12 @@ from tests.stub_gpu.counts import Counts, take_peak
 from tests.stub_gpu.shims.aten import compute_integers_on_cpu
 from tests.support.configs import settings_of
 
+RUNS = {
+    "32k": {"name": "Qwen/Qwen3-8B", "kind": "qlora", "tokens": 32_768, "completion_tokens": 16_384},
+    "128k": {"name": "Qwen/Qwen3-8B", "kind": "lora", "tokens": 131_072, "completion_tokens": 32_768},
+    "longest": {"name": "Qwen/Qwen3-8B", "kind": "lora", "tokens": 380_000, "completion_tokens": 32_768},
+}
+
 
 def with_host_memory(gib):
     """The stub never touches the pages that it pins."""
@@ -139,7 +145,9 @@ def check_choices(device):
 
     def choices(prompt_tokens, room_gib, **settings):
         engine = Colocated()
-        budget = fit_alone("qwen3-8b", 8, Shape(prompt_tokens, 64, 2), room_gib=room_gib, engine=engine, **settings).budget
+        budget = fit_alone(
+            "qwen3-8b", 8, Shape(prompt_tokens, 64, 2), room_gib=room_gib, engine=engine, **settings
+        ).budget
         return budget.checkpointing, budget.chunking.offload, engine.was_given > GIB
 
     chosen = [choices(1000, None), choices(12_000, 3.5)]
