@@ -7,8 +7,10 @@ import argparse
 import tempfile
 from contextlib import nullcontext
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+from bitsandbytes.optim import GlobalOptimManager
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback
@@ -63,7 +65,9 @@ def of_trl(model: Any, case: Case, shape: Shape) -> Memory:
         return {"prompt_ids": tokenizer(prompts).input_ids, "completion_ids": completions, "logprobs": logprobs}
 
     meter = Meter()
-    with tempfile.TemporaryDirectory() as folder:
+    # TRL would turn checkpointing off for each rollout, and then on again without the offload.
+    keep_offload = mock.patch("trl.trainer.grpo_trainer.disable_gradient_checkpointing", lambda *_: nullcontext())
+    with tempfile.TemporaryDirectory() as folder, keep_offload:
         config = GRPOConfig(
             output_dir=folder,
             max_steps=made_up.UPDATES,
@@ -90,6 +94,9 @@ def of_trl(model: Any, case: Case, shape: Shape) -> Memory:
             peft_config=case.peft_config(),
             rollout_func=rollout,
         ).train()
+    GlobalOptimManager.get_instance().initialize()  # or it would keep the embedding
+    if torch.cuda.host_memory_stats()["allocated_bytes.current"] < 1 << 20:
+        raise RuntimeError("TRL offloaded nothing, so these were not its leanest settings.")
     return meter.memory
 
 

@@ -19,6 +19,7 @@ _SMALL_BATCH = 1024  # tokens, on a card that is nearly full
 _SMALL_WORKSPACE = 1 << 29  # for such a batch
 _SMALLEST_CACHE = 256 << 20
 _BLOCK = 16  # tokens
+_LARGEST_BLOCK = 128  # that vLLM chooses for an attention kernel
 _OWN_GRAPH_SETTINGS = {"enforce_eager", "compilation_config", "cudagraph_capture_sizes", "speculative_config"}
 _OWN_CACHE_SETTINGS = {"gpu_memory_utilization", "num_gpu_blocks_override", "speculative_config"}
 _OWN_SIZE_SETTINGS = {"kv_cache_dtype", "kv_cache_memory_bytes", "quantization", "cpu_offload_gb", "hf_overrides"}
@@ -125,7 +126,7 @@ def _least_cache(workload: Workload, given: dict[str, Any]) -> float | None:
     is_given = (_OWN_CACHE_SETTINGS | _OWN_SIZE_SETTINGS) & given.keys()
     if is_given or not (workload.token_bytes and workload.keeps_every_token):
         return None
-    block = given.get("block_size") or _BLOCK
+    block = given.get("block_size") or _LARGEST_BLOCK
     return (workload.max_model_len + 2 * block) * workload.token_bytes
 
 

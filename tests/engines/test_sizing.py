@@ -125,5 +125,5 @@ def test_a_sequence_that_is_sure_not_to_fit_the_cache_is_refused():
     require_room_for_a_sequence(Room(21 * GIB, GIB, LONG), {})
     require_room_for_a_sequence(Room(20 * GIB, GIB, LONG), {"kv_cache_dtype": "fp8"})
     require_room_for_a_sequence(Room(20 * GIB, GIB, replace(LONG, keeps_every_token=False)), {})
-    with pytest.raises(InputError, match=r"4\.50 GiB for a sequence of 32768 tokens, and each GPU has 19\.00 GiB"):
+    with pytest.raises(InputError, match=r"4\.54 GiB for a sequence of 32768 tokens, and each GPU has 19\.00 GiB"):
         require_room_for_a_sequence(Room(20 * GIB, GIB, LONG), {})
