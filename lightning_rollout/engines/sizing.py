@@ -89,7 +89,7 @@ def sized_arguments(workload: Workload, room: float, given: dict[str, Any]) -> d
     room -= workload.weight_bytes
     logit_bytes = _BYTES_FOR_A_LOGIT * workload.vocabulary
     sequences = given.get("max_num_seqs") or _sequences_that_fit(workload, room, given)
-    arguments = {"max_num_seqs": sequences}
+    arguments: dict[str, Any] = {"max_num_seqs": sequences}
     if not _OWN_GRAPH_SETTINGS & given.keys():
         # vLLM's own rule stops at 512, and a larger batch would launch every kernel by itself.
         arguments["max_cudagraph_capture_size"] = max(_rounded_up(sequences), min(2 * sequences, 512))
@@ -102,6 +102,7 @@ def sized_arguments(workload: Workload, room: float, given: dict[str, Any]) -> d
     least = _least_cache(workload, given)
     if least and least + _MEASURED_WORKSPACE > room:  # vLLM might find no room for a sequence, so the margin gives way
         arguments["kv_cache_memory_bytes"] = int(max(least, room - _SMALL_WORKSPACE))
+        arguments["worker_cls"] = "lightning_rollout.engines.vllm.frugal_worker.FrugalWorker"
         if not _OWN_BATCH_SETTINGS & given.keys():
             arguments["max_num_batched_tokens"] = max(_SMALL_BATCH, sequences)
     return arguments

@@ -77,6 +77,8 @@ class TrainerHost(Host):
     def make_room_to_generate(self) -> None:
         if self._offload == "all":
             self._away.move_out(weight_tensors(self._trainer))
+        if self._base:  # which has just passed through the GPU, on its way to the engine
+            release_cached_memory(self.device)
 
     def move_back(self) -> None:
         self._away.move_back()
@@ -124,9 +126,10 @@ class TrainerHost(Host):
             self._offload = "optimizer"
             leaving["the optimizer's state"] = state_bytes
             room += state_bytes
-        if room < needed and self._base is None:  # a last resort, since a reward may use them
+        if room < needed:  # a last resort, since a reward may use them
             self._offload = "all"
-            leaving["the weights"] = self._bytes_here(trainer.lightning_module.parameters())
+            rest = self._bytes_here(trainer.lightning_module.parameters()) - base_bytes
+            leaving["the adapter" if base_bytes else "the weights"] = rest
         if leaving:
             parts = " and ".join(f"{name} ({gibibytes(size)})" for name, size in leaving.items())
             self.info(f"While the engine is awake, host memory holds {parts} (`offload`).")

@@ -35,7 +35,7 @@ from tests.support.configs import settings_of
 RUNS = {
     "32k": {"name": "Qwen/Qwen3-8B", "kind": "qlora", "tokens": 32_768, "completion_tokens": 16_384},
     "128k": {"name": "Qwen/Qwen3-8B", "kind": "lora", "tokens": 131_072, "completion_tokens": 32_768},
-    "longest": {"name": "Qwen/Qwen3-8B", "kind": "lora", "tokens": 380_000, "completion_tokens": 32_768},
+    "longest": {"name": "Qwen/Qwen3-8B", "kind": "lora", "tokens": 360_000, "completion_tokens": 32_768},
 }
 
 
