@@ -118,7 +118,7 @@ def fit_alone(name, layers, shape, has_adapter=True, room_gib=None, checkpointin
         run = made_up.fit(module, shape, **settings)
     require(run.rollout.run.policy.runs_in_chunks, "it does not run in chunks")
     fitting = run.rollout.run.fitting
-    planned = sum(fitting._planner.needs(fitting.budget).values())
+    planned = fitting._planner._bytes(run.largest_tree, True, fitting.budget.chunking, passes=1)
     return Fit(fitting.budget, run.memory.peak - ballast.nbytes, run.memory.state, planned)
 
 
@@ -126,7 +126,7 @@ class Fit(NamedTuple):
     budget: Budget
     peak: int
     state: int
-    planned: float  # beside the state
+    planned: float  # for its largest tree in chunks, beside the state
 
 
 class Colocated(MadeUpEngine):
@@ -182,14 +182,14 @@ def check_plan(device):
 
 
 def check_answers(device):
-    """From 2 to 16 answers after an 8K prompt, at 1.5B with a budget of 2,048. The control has no such budget."""
+    """From 2 to 16 answers after an 8K prompt, at 0.5B with a budget of 2,048. The control takes one pass."""
 
-    def growth(max_tokens):
+    def growth(**settings):
         shapes = [Shape(8192, 256, samples) for samples in (2, 16)]
-        return [fit_alone("qwen2-1.5b", 28, shape, False, max_tokens=max_tokens).peak / GIB for shape in shapes]
+        return [fit_alone("qwen2-0.5b", 24, shape, has_adapter=False, **settings).peak / GIB for shape in shapes]
 
-    few, many = growth(2048)
-    few_at_once, many_at_once = growth(16_384)
+    few, many = growth(max_tokens=2048)
+    few_at_once, many_at_once = growth(max_tokens=16_384, checkpointing=False)
     finding = f"from {few:.2f} to {many:.2f} GiB (in one pass: from {few_at_once:.2f} to {many_at_once:.2f})"
     return require(many < 1.1 * few and many_at_once > 1.1 * few_at_once, finding)
 

@@ -49,7 +49,7 @@ def test_without_the_host_memory_for_a_group_it_still_holds_a_sequence(run):
 
 def test_adapted_experts_count_for_every_layer_unless_it_is_recomputed(run, monkeypatch):
     model = make_module(tiny.make_model("qwen3_moe", num_hidden_layers=3), peft_config=all_linear()).model
-    monkeypatch.setattr(run.trainer.lightning_module, "model", model)
+    monkeypatch.setattr(type(run.policy), "model", model)
     plans = [pass_plan(run.trainer, run.policy, 1, 0, 0, recomputes) for recomputes in (False, True)]
     one_layer = 4 * (4 * 3 * 64 * 64 + 4 * 64)  # four experts and their router, in fp32
     assert [plan["experts with their adapters"] for plan in plans] == [4 * one_layer, 2 * one_layer]
