@@ -18,20 +18,26 @@ _SEQUENCE = 64
 # The tokens of the two passes, in whole blocks of attention.
 _FEWER = 256
 _MORE = 512
-# For a pass in chunks.
+# These are a little above what the allocator shows.
+_RECOMPUTED_LAYER = 1.5  # times what it keeps, with its gradients
 _LAYERS_ON_THE_GPU = 2  # while the others' activations are offloaded
-_BYTES_OUTSIDE_LAYERS = 28  # for each number of a hidden state: mostly the last norm's backward pass, in fp32
-_COPIES_OF_THE_PATH = 8  # of one layer's keys and values: joined, padded, and their gradients
+# Copies for all tokens at once, in a pass in chunks.
+_STATES_AT_THE_HEAD = 5  # before and after the last norm, those that predict a token, and their gradients
+_STATES_IN_A_LAYER = 2  # its output, in pieces and joined
+_KEYS_IN_A_LAYER = 3.3  # with the values: joined, padded, and their gradients
+_OWN_EMBEDDING_BYTES = 28  # for a number of the layers' own embeddings: mostly their norm's backward pass, in fp32
+_MASK_BYTES = 32  # for each chunk, and each token before it
 
 
 class TokenBytes(NamedTuple):
     """For each token of a training pass."""
 
     all_layers: float = 0  # that they keep if none is recomputed
-    one_layer: float = 0  # the most that one keeps. Its gradients take about as much again while it has them.
+    one_layer: float = 0  # the most that one keeps
     inputs: float = 0  # of all layers
     keys: float = 0  # of all layers, with the values
-    around_layers: float = 0  # in chunks: what is made for all tokens at once, inside one layer and outside them
+    at_the_head: float = 0  # in chunks: what is made there for all tokens at once
+    in_a_layer: float = 0  # the same
     layers: int = 1
 
     @classmethod
@@ -39,15 +45,22 @@ class TokenBytes(NamedTuple):
         """For a pass through them all."""
         return cls(*map(sum, zip(*of_models, strict=True)))
 
-    def at_once(self, tokens: int, checkpointing: bool) -> float:
-        kept = self.inputs + self.one_layer if checkpointing else self.all_layers
-        return tokens * (kept + self.one_layer)
+    def at_once(self, tokens: int, checkpointing: bool, logits: float = 0) -> float:
+        """Beside so many bytes of `logits`, which are gone before a layer is computed again."""
+        if not checkpointing:
+            return tokens * (self.all_layers + self.one_layer)
+        one_layer = tokens * self.one_layer
+        return tokens * self.inputs + max(one_layer, _RECOMPUTED_LAYER * one_layer - logits)
 
-    def in_chunks(self, tokens: int, chunking: Chunking) -> float:
+    def in_chunks(self, tokens: int, chunking: Chunking, logits: float = 0) -> float:
+        """Beside `logits`, as for `at_once`."""
         kept = self._kept(tokens, chunking)
+        in_a_layer = tokens * self.in_a_layer + _RECOMPUTED_LAYER * min(tokens, chunking.tokens) * self.one_layer
         if chunking.offload:
-            kept *= min(1, _LAYERS_ON_THE_GPU / self.layers)
-        return kept + tokens * self.around_layers + 2 * min(tokens, chunking.tokens) * self.one_layer
+            in_a_layer += kept * min(1, _LAYERS_ON_THE_GPU / self.layers)
+            kept = 0
+        masks = _MASK_BYTES * tokens**2 / (2 * chunking.tokens * chunking.ranks)
+        return kept + masks + max(tokens * self.at_the_head, in_a_layer - logits)
 
     def on_host(self, tokens: int, chunking: Chunking) -> float:
         return self._kept(tokens, chunking) if chunking.offload else 0
@@ -83,14 +96,16 @@ def _token_bytes(model: nn.Module, by_layer: list[float], width: int) -> TokenBy
     config = base.config.get_text_config()
     layers = len(by_layer)
     keys = 2 * width * max(map(_key_size, layer_configs(config)))
+    state = config.hidden_size * base.get_input_embeddings().weight.element_size()
     # Gemma 4 gives each layer an embedding of its own.
-    outside = config.hidden_size + layers * (getattr(config, "hidden_size_per_layer_input", None) or 0)
+    own_embeddings = _OWN_EMBEDDING_BYTES * layers * (getattr(config, "hidden_size_per_layer_input", None) or 0)
     return TokenBytes(
         all_layers=sum(by_layer),
         one_layer=max(by_layer),
-        inputs=layers * config.hidden_size * base.get_input_embeddings().weight.element_size(),
+        inputs=layers * state,
         keys=layers * keys,
-        around_layers=max(_BYTES_OUTSIDE_LAYERS * outside, _COPIES_OF_THE_PATH * keys),
+        at_the_head=_STATES_AT_THE_HEAD * state + own_embeddings,
+        in_a_layer=_STATES_IN_A_LAYER * state + _KEYS_IN_A_LAYER * keys + own_embeddings,
         layers=layers,
     )
 

@@ -7,8 +7,9 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_rollout.patches.peft import adapts_a_parameter
-from lightning_rollout.policy.head import SLAB_BYTES
+from lightning_rollout.policy.head import slab_tokens
 from lightning_rollout.policy.layers import decoder_layers
+from lightning_rollout.records import Chunking
 from lightning_rollout.strategies.kinds import shards_weights, uses_deepspeed
 from lightning_rollout.training.optimizers import state_bytes
 from lightning_rollout.training.policy import Policy
@@ -41,7 +42,13 @@ def state_plan(trainer: Trainer, policy: Policy) -> Plan:
     }
 
 
-def pass_plan(trainer: Trainer, policy: Policy, tokens: int, activations: float, recomputes: bool) -> Plan:
+def logit_bytes(trainer: Trainer, policy: Policy, tokens: int, chunking: Chunking | None) -> int:
+    """Of the head's slab."""
+    token_bytes = unwrap(policy.model).config.get_text_config().vocab_size * compute_width(trainer)
+    return int(token_bytes * min(tokens, slab_tokens(trainer.strategy.root_device, token_bytes, chunking)))
+
+
+def pass_plan(trainer: Trainer, policy: Policy, tokens: int, activations: float, logits: int, recomputes: bool) -> Plan:
     """What a forward and backward pass adds."""
     width = compute_width(trainer)
     base = unwrap(policy.model)
@@ -50,8 +57,8 @@ def pass_plan(trainer: Trainer, policy: Policy, tokens: int, activations: float,
     head_numbers = config.vocab_size * config.hidden_size
     plan: Plan = {
         f"activations of {tokens} tokens": activations,
-        "logits": min(SLAB_BYTES[trainer.strategy.root_device.type], tokens * config.vocab_size * width),
-        "the head's gradient": head_numbers * (4 + width) if head.requires_grad else 0,  # as a sum and a part
+        "logits": logits,
+        "the head's gradient": head_numbers * (4 + width) if head.requires_grad else 0,  # in fp32, and its cast
     }
     if policy.runs_head_twice:
         plan["the head's second call"] = plan["logits"] + plan["the head's gradient"] + head_numbers * width

@@ -44,7 +44,8 @@ INSTANCES = {
 }
 # And what we name only in text.
 BY_NAME = {
-    "v1.worker.gpu_worker:Worker": "check_health reload_weights get_model model_config model_runner device rank",
+    "v1.worker.gpu_worker:Worker": "check_health reload_weights get_model model_config model_runner device rank "
+    "initialize_from_config wake_up",
     "engine.arg_utils:AsyncEngineArgs": "nnodes node_rank master_addr master_port tensor_parallel_size quantization",
     "config.vllm:VllmConfig": "model_config weight_transfer_config",
     "config.model:ModelConfig": "logprobs_mode hf_overrides",
