@@ -32,7 +32,12 @@ def run(workload: shared.Workload, folder: str) -> list[dict[str, float]]:
         workload.peft_config,
         compile_layers=workload.compile_layers,
     )
-    data = RolloutDataModule(workload.rows, prompts_per_step=workload.prompts_per_step, shuffle=False)
+    data = RolloutDataModule(
+        workload.rows,
+        prompts_per_step=workload.prompts_per_step,
+        max_tokens_per_microbatch=workload.budget,
+        shuffle=False,
+    )
     rollout = RolloutCallback(
         workload.reward,
         num_generations=shared.NUM_GENERATIONS,

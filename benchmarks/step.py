@@ -32,6 +32,7 @@ class Case(NamedTuple):
     model: str | None = None
     prompts: int | None = None
     tokens: int | None = None
+    budget: int | None = None  # our `max_tokens_per_microbatch`
 
 
 CASES = {
@@ -40,6 +41,7 @@ CASES = {
     "tools": Case(4, tools=True, tokens=1024),
     "transformers": Case(16, engine="transformers"),
     "lora": Case(8, lora=True),
+    "context": Case(1, shots=45, model="qwen2-20m", prompts=1, tokens=256, budget=2048),
     "memory": Case(1, model="qwen2-wide", prompts=1, tokens=2048),  # TRL's leanest, and not its fastest
 }
 
@@ -148,7 +150,7 @@ def main() -> None:
                 (steps, prompts, case.tokens or options.tokens),
                 (options.engine_args, options.compile_layers),
             )
-            workload = Workload(model, rows, *sizes, engine, *settings, case.lora, case.tools)
+            workload = Workload(model, rows, *sizes, engine, *settings, case.lora, case.tools, budget=case.budget)
             compare(workload, options.trl_microbatch or ([16, 32] if on_gpu else [case.trl_microbatch]), options.padded)
 
 

@@ -38,6 +38,7 @@ class Workload:
     tools: bool
     held_out: list[dict[str, Any]] | None = None  # with these, it learns `last_word`, and stops when it has
     seed: int = 0
+    budget: int | None = None  # our side's tokens in a pass
     padded: bool = False  # our side does without trees
 
     @property
@@ -58,12 +59,18 @@ class Workload:
 
     @property
     def engine_args(self) -> dict[str, Any]:
-        shared = {"dtype": "bfloat16", "max_model_len": 2048 + self.max_completion_length}
+        longest_prompt = 10240 if self.budget else 2048
+        shared = {"dtype": "bfloat16", "max_model_len": longest_prompt + self.max_completion_length}
         if torch.cuda.is_available():
             sequences = self.prompts_per_step * NUM_GENERATIONS
             shared |= {"max_num_batched_tokens": 16384, "max_num_seqs": sequences}
             return shared | self.engine_overrides
-        return shared | {"max_num_batched_tokens": 4096} | CPU_DEFAULTS | self.engine_overrides
+        return (
+            shared
+            | {"max_num_batched_tokens": max(4096, longest_prompt + self.max_completion_length)}
+            | CPU_DEFAULTS
+            | self.engine_overrides
+        )
 
 
 def build_prompts(problems: list[dict[str, Any]], shots: int, count: int) -> list[dict[str, Any]]:

@@ -41,9 +41,9 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def slab_tokens(device: torch.device, token_bytes: int, chunking: Chunking | None) -> int:
-    """On a GPU, the head takes no more at once than the layers do."""
+    """The head takes no more at once than the layers do."""
     most = SLAB_BYTES[device.type] // token_bytes
-    return min(most, chunking.tokens) if chunking and device.type == "cuda" else most
+    return min(most, chunking.tokens) if chunking else most
 
 
 def head_logprobs(

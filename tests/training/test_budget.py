@@ -21,8 +21,8 @@ TOKEN = TokenBytes(all_layers=9e6, one_layer=25e4, inputs=3e5, keys=15e4, at_the
 
 
 @pytest.fixture(scope="module")
-def run(transformers_engine):
-    return fit(transformers_engine, max_steps=1).rollout.run
+def run(transformers_engine, tmp_path_factory):
+    return fit(transformers_engine, max_steps=1, default_root_dir=tmp_path_factory.mktemp("run")).rollout.run
 
 
 def planner(run, longest, group=None, **settings):
