@@ -25,8 +25,9 @@ _TEMPLATE = (
     "{% else %}{% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}IMAGE {% endif %}"
     "{% endfor %}{% endif %} </s> {% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
-_DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
-_SHARED_EXPERTS = {
+_DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_UNTIED = {"tie_word_embeddings": False}  # as they are published, and vLLM knows them no other way
+_SHARED_EXPERTS = _UNTIED | {
     "n_routed_experts": 4,
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
@@ -35,14 +36,14 @@ _SHARED_EXPERTS = {
     "n_group": 1,
     "topk_group": 1,
 }
-_LATENT_ATTENTION = {
+_LATENT_ATTENTION = {  # vLLM's kernels take only the published sizes
     "head_dim": ...,
     "num_key_value_heads": 2,
     "q_lora_rank": 32,
-    "kv_lora_rank": 32,
-    "qk_rope_head_dim": 32,
-    "qk_nope_head_dim": 32,
-    "v_head_dim": 32,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
 }
 _ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
 _INTERLEAVED = _ROPE | {"mrope_interleaved": True}
@@ -62,8 +63,8 @@ TEXT = {
     "qwen3_moe": {},
     "qwen3_5": _DELTA_NET
     | {"rope_parameters": _INTERLEAVED | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}},
-    "qwen3_next": _DELTA_NET,
-    "gpt_oss": {"head_dim": 64},
+    "qwen3_next": _DELTA_NET | _UNTIED,
+    "gpt_oss": _UNTIED | {"head_dim": 64},
     "gemma3": {"query_pre_attn_scalar": 32},
     "gemma4": {
         "num_hidden_layers": 4,
@@ -79,11 +80,11 @@ TEXT = {
     },
     "qwen2_5_vl": {"head_dim": ..., "rope_parameters": _ROPE | {"mrope_section": [4, 6, 6]}},
     "qwen3_vl": {"rope_parameters": _INTERLEAVED | {"mrope_section": [6, 5, 5]}},
-    "deepseek_v3": _SHARED_EXPERTS | _LATENT_ATTENTION,
+    "deepseek_v3": _SHARED_EXPERTS | _LATENT_ATTENTION | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "glm4_moe": _SHARED_EXPERTS,
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "lfm2": {"head_dim": ...},
-    "nemotron_h": {"mamba_head_dim": 32, "ssm_state_size": 32},
+    "lfm2": {"head_dim": ..., "conv_dim": 64, "block_dim": 64},
+    "nemotron_h": _UNTIED | {"mamba_head_dim": 32, "ssm_state_size": 32},
 }
 # For those that read images: the settings of the whole.
 VISION = {
@@ -97,7 +98,8 @@ VISION = {
     },
     "gemma4": {
         "vision_config": _GEMMA_TOWER
-        | {"num_key_value_heads": 2, "head_dim": 32, "patch_size": 4, "position_embedding_size": 256},
+        | {"num_key_value_heads": 2, "head_dim": 32, "patch_size": 4, "position_embedding_size": 256}
+        | {"default_output_length": 70},
         "boi_token_id": START,
         "eoi_token_id": END,
         "image_token_id": IMAGE,

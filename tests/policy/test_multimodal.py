@@ -7,9 +7,11 @@ import torch
 from peft import LoraConfig
 
 from lightning_rollout import PolicyModule, TransformersEngine, token_logprobs
+from lightning_rollout.engines.sizing import kv_token_bytes
 from lightning_rollout.errors import InputError
 from lightning_rollout.policy import image_layout, prepare, routing, towers
 from lightning_rollout.policy.logprobs import uses_trees
+from lightning_rollout.weights.export import Export, unwrap
 from tests import families, tiny
 from tests.runs import fit
 from tests.support.images import noise
@@ -49,6 +51,29 @@ def test_the_tower_trains_only_when_the_rows_have_images(source, seeing_engine, 
         (optimizer,) = run.trainer.optimizers
         optimized = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         assert optimized == set(optimizer.state)  # so DDP would wait for no gradient
+
+
+def test_a_run_on_text_resumes_and_its_checkpoint_loads(source, seeing_engine):
+    def module():
+        return PolicyModule(source, 1e-2, peft_config=LoraConfig(r=2, target_modules="all-linear"))
+
+    first = fit(seeing_engine, module(), TEXT, max_steps=1)
+    first.trainer.save_checkpoint("a.ckpt")
+    loaded = PolicyModule.load_from_checkpoint("a.ckpt")
+    torch.testing.assert_close(loaded.state_dict(), first.module.state_dict(), atol=0, rtol=0)
+    assert fit(seeing_engine, module(), TEXT, ckpt_path="a.ckpt").trainer.global_step == 2
+
+
+def test_a_frozen_towers_adapter_goes_with_the_base_so_that_vllm_can_serve_the_rest(source):
+    model = PolicyModule(source, peft_config=LoraConfig(r=2, target_modules="all-linear")).model
+    tiny.perturb(model)
+    towers.freeze_unused(unwrap(model), sees_images=False)
+    export = Export(model, CPU)
+    assert not any("visual" in name for name in export.adapter.layers)
+    base, merged = ({one.name: one.values for one in export.weights(torch.float32, flag)} for flag in (False, True))
+    assert {name for name in base if not torch.equal(base[name], merged[name])} == {
+        f"{name}.weight" for name in export.adapter.layers
+    }
 
 
 def test_a_workflows_images_train_the_tower(source, seeing_engine):
@@ -94,6 +119,10 @@ def test_a_towers_layers_do_not_count_in_the_depth_of_experts():
         "gemma4", enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=8
     )
     assert list(routing.expert_layers(model)) == [0, 1, 2, 3]
+
+
+def test_the_cache_is_sized_for_layers_whose_heads_differ():
+    assert kv_token_bytes(families.make_model("gemma4").config, torch.bfloat16) == 2 * 2 * (32 + 64 + 32 + 64)
 
 
 def test_images_need_a_probe_that_had_one():
