@@ -116,8 +116,14 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
                 parameter.data = parameter.data.to(half or torch.float32)
         deepspeed.zero.Init(module=unit, config_dict_or_path=strategy.config, remote_device=strategy.remote_device)
         # A layer is gathered whole and once, however often its parts are called on this rank, and in whatever order.
-        for module in (*decoder_layers(unit).values(), *filter(reads_childrens_weights, unit.modules())):
-            deepspeed.utils.set_z3_leaf_module(module, True)
+        layers = decoder_layers(unit).values()
+        for layer in layers:
+            deepspeed.utils.set_z3_leaf_module(layer, True)
+        # Not so for PEFT's wrappers outside the layers: around an embedding, the gradient would never be reduced.
+        inside = {module for layer in layers for module in layer.modules()}
+        for wrapper in filter(reads_childrens_weights, set(unit.modules()) - inside):
+            for parameter in wrapper.parameters():
+                deepspeed.zero.register_external_parameter(wrapper, parameter)
         for module in filter(_reads_an_embedding, unit.modules()):
             embedding = module.get_submodule("language_model.embed_tokens")
             deepspeed.zero.register_external_parameter(module, embedding.weight)
