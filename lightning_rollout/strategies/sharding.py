@@ -1,5 +1,6 @@
 """Hands a policy to FSDP2, FSDP or ZeRO-3 one decoder layer at a time, so that it is never whole on a device."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -118,7 +119,9 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
         # A layer is gathered whole and once, however often its parts are called on this rank, and in whatever order.
         layers = decoder_layers(unit).values()
         for layer in layers:
-            deepspeed.utils.set_z3_leaf_module(layer, True)
+            if not deepspeed.utils.z3_leaf_module(layer):
+                deepspeed.utils.set_z3_leaf_module(layer, True)
+                layer.register_forward_pre_hook(_with_an_input_to_wait_for, with_kwargs=True)
         # Not so for PEFT's wrappers outside the layers: around an embedding, the gradient would never be reduced.
         inside = {module for layer in layers for module in layer.modules()}
         for wrapper in filter(reads_childrens_weights, set(unit.modules()) - inside):
@@ -130,6 +133,17 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
         return unit
 
     return shard
+
+
+def _with_an_input_to_wait_for(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """ZeRO-3 reduces a whole layer's gradients when its positional inputs have theirs, or too soon if none needs one."""
+    if not (torch.is_grad_enabled() and any(weight.requires_grad for weight in layer.parameters())):
+        return None
+    if not args:
+        _, name, *_ = inspect.signature(type(layer).forward).parameters
+        args = (kwargs.pop(name),)
+    hidden, *others = args
+    return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *others), kwargs
 
 
 def _reads_an_embedding(module: Any) -> bool:

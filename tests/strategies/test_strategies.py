@@ -20,11 +20,11 @@ from tests.support.strategies import error_against_one_process, load, run_cases,
 
 NAMES = ["ddp", "fsdp2", "fsdp", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 SHARDED = ["fsdp2", "fsdp", "zero3"]
-OF_LLAMA = ["lora", "dora", "qlora", "bf16", "8bit", "ppo", "dapo", "supervised"]
+OF_LLAMA = ["lora", "lora_plain", "dora", "qlora", "bf16", "8bit", "ppo", "dapo", "supervised"]
 RLHF = ["ddp", *SHARDED, "zero2"]
 RESUMED = [*(f"{name}+resumed" for name in NAMES), *(f"{name}+ppo_resumed" for name in RLHF)]
 RESUMED += ["fsdp2+lora_resumed", "zero3+lora_resumed"]
-OF_LLAMA = ["lora", "dora", "qlora", "bf16", "8bit", "ppo", "dapo", "supervised"]
+OF_LLAMA = ["lora", "lora_plain", "dora", "qlora", "bf16", "8bit", "ppo", "dapo", "supervised"]
 CASES = [
     *NAMES,
     *(f"{name}+{variant}" for variant in ("lora", "offload", "moe") for name in ("ddp", *SHARDED, "zero2")),
@@ -37,6 +37,8 @@ CASES = [
     *(f"{name}-chunks+ppo" for name in ("fsdp2", "zero3")),
     *(f"fsdp2-shared+{variant}" for variant in ("ppo", "hybrid", "moe", "supervised")),
     "ddp-shared+lora",
+    "zero3+lora_plain",
+    "zero3-chunks+lora_plain",
     "zero3-shared",
 ]
 IN_BF16 = [f"{name}+bf16" for name in (*SHARDED, "zero1", "zero2")]

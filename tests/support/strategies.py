@@ -175,6 +175,7 @@ def run_cases(engine, source, cases, devices, device=tiny.CPU, **trainer_options
             "": {},
             "reseeded": {"rollout": {"seed": 1}},
             "lora": {"module": {"peft_config": lora()}},
+            "lora_plain": {"module": {"peft_config": lora(), "gradient_checkpointing": False}},
             "lora_resumed": {"module": {"peft_config": lora()}, "ckpt_path": Path(f"{name}+lora", "step=1.ckpt")},
             "dora": {"module": {"peft_config": dora_with_copies(), "algorithm": make_algorithm("grpo", beta=0.3)}},
             "qlora": {"module": {"peft_config": lora(), "model_init_kwargs": {"quantization_config": NF4}}},
