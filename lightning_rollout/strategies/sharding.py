@@ -136,7 +136,7 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
 
 
 def _with_an_input_to_wait_for(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """ZeRO-3 reduces a whole layer's gradients when its positional inputs have theirs, or too soon if none needs one."""
+    """ZeRO-3 reduces a whole layer's gradients when its positional inputs have theirs. So one must need it."""
     if not (torch.is_grad_enabled() and any(weight.requires_grad for weight in layer.parameters())):
         return None
     if not args:
