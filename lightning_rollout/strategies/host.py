@@ -77,6 +77,8 @@ class TrainerHost(Host):
     def make_room_to_generate(self) -> None:
         if self._offload == "all":
             self._away.move_out(weight_tensors(self._trainer))
+        if self._base:  # which has just passed through the GPU, on its way to the engine
+            release_cached_memory(self.device)
 
     def move_back(self) -> None:
         self._away.move_back()
@@ -93,7 +95,10 @@ class TrainerHost(Host):
         rank_zero_warn(line)
 
     def _choose_what_leaves(self) -> None:
-        """Under "auto", a part leaves if the engine's KV cache is short of room, and that more than doubles it."""
+        """Under "auto", a part leaves if the engine's KV cache is short of room, and that more than doubles it.
+
+        It also leaves if the cache cannot hold the longest sequence.
+        """
         is_auto = self._offload == "auto"
         if is_auto:
             self._offload = None
@@ -109,20 +114,22 @@ class TrainerHost(Host):
         engine_bytes = Export(self.model, self.device).size(self.dtype) / self._engine.devices
         to_come = optimizer_bytes_to_come(trainer)
         room = free_bytes(self.device) - to_come - engine_bytes - _BESIDE_THE_CACHE
-        wanted = self._engine.sequences * self._engine.sequence_bytes
+        needed = self._engine.sequence_bytes
+        wanted = self._engine.sequences * needed
         state_bytes = to_come + self._bytes_here(optimizer_tensors(trainer))
         leaving = {}
-        if base_bytes and room < min(wanted, base_bytes):
+        if base_bytes and room < max(needed, min(wanted, base_bytes)):
             self._base = base
             leaving["the frozen base"] = base_bytes
             room += base_bytes
-        if state_bytes and room < min(wanted, state_bytes):
+        if state_bytes and room < max(needed, min(wanted, state_bytes)):
             self._offload = "optimizer"
             leaving["the optimizer's state"] = state_bytes
             room += state_bytes
-        if room < self._engine.sequence_bytes and self._base is None:  # a last resort, since a reward may use them
+        if room < needed:  # a last resort, since a reward may use them
             self._offload = "all"
-            leaving["the weights"] = self._bytes_here(trainer.lightning_module.parameters())
+            rest = self._bytes_here(trainer.lightning_module.parameters()) - base_bytes
+            leaving["the adapter" if base_bytes else "the weights"] = rest
         if leaving:
             parts = " and ".join(f"{name} ({gibibytes(size)})" for name, size in leaving.items())
             self.info(f"While the engine is awake, host memory holds {parts} (`offload`).")

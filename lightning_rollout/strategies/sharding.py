@@ -1,5 +1,6 @@
 """Hands a policy to FSDP2, FSDP or ZeRO-3 one decoder layer at a time, so that it is never whole on a device."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -116,14 +117,33 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
                 parameter.data = parameter.data.to(half or torch.float32)
         deepspeed.zero.Init(module=unit, config_dict_or_path=strategy.config, remote_device=strategy.remote_device)
         # A layer is gathered whole and once, however often its parts are called on this rank, and in whatever order.
-        for module in (*decoder_layers(unit).values(), *filter(reads_childrens_weights, unit.modules())):
-            deepspeed.utils.set_z3_leaf_module(module, True)
+        layers = decoder_layers(unit).values()
+        for layer in layers:
+            if not deepspeed.utils.z3_leaf_module(layer):
+                deepspeed.utils.set_z3_leaf_module(layer, True)
+                layer.register_forward_pre_hook(_with_an_input_to_wait_for, with_kwargs=True)
+        # Not so for PEFT's wrappers outside the layers: around an embedding, the gradient would never be reduced.
+        inside = {module for layer in layers for module in layer.modules()}
+        for wrapper in filter(reads_childrens_weights, set(unit.modules()) - inside):
+            for parameter in wrapper.parameters():
+                deepspeed.zero.register_external_parameter(wrapper, parameter)
         for module in filter(_reads_an_embedding, unit.modules()):
             embedding = module.get_submodule("language_model.embed_tokens")
             deepspeed.zero.register_external_parameter(module, embedding.weight)
         return unit
 
     return shard
+
+
+def _with_an_input_to_wait_for(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """ZeRO-3 reduces a whole layer's gradients when its positional inputs have theirs. So one must need it."""
+    if not (torch.is_grad_enabled() and any(weight.requires_grad for weight in layer.parameters())):
+        return None
+    if not args:
+        _, name, *_ = inspect.signature(type(layer).forward).parameters
+        args = (kwargs.pop(name),)
+    hidden, *others = args
+    return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *others), kwargs
 
 
 def _reads_an_embedding(module: Any) -> bool:

@@ -10,7 +10,7 @@ from lightning_rollout.errors import InputError
 from lightning_rollout.policy.activations import TokenBytes
 from lightning_rollout.policy.layers import is_checkpointed
 from lightning_rollout.records import Chunking
-from lightning_rollout.training.memory_plan import Plan, pass_plan
+from lightning_rollout.training.memory_plan import Plan, logit_bytes, pass_plan
 from lightning_rollout.training.policy import Policy
 from lightning_rollout.utils.memory import gibibytes
 
@@ -104,7 +104,8 @@ class Planner:
 
         sizes = {chunking: self._most_in_chunks(chunking, tokens, usable) for chunking in self._chunkings(tokens)}
         enough = [one for length in (demand.group, demand.longest) for one, size in sizes.items() if size >= length]
-        chunking = enough[0] if enough else list(sizes)[-1]
+        leanest = min(sizes, key=lambda one: (-sizes[one], self._bytes(demand.longest, True, one, self._passes)))
+        chunking = enough[0] if enough else leanest
         return Budget(tokens, checkpointing, chunking, sizes[chunking])
 
     def needs(self, budget: Budget) -> Plan:
@@ -122,7 +123,7 @@ class Planner:
         """Only if even the leanest settings that the user has left open need more than all the room."""
         tokens = self._demand.certain
         needs = [self._bytes(tokens, self._is_checkpointed or self._policy.may_checkpoint, None, passes=1)]
-        remedies = []
+        remedies: list[str] = []
         if self._policy.runs_in_chunks:
             for chunking in self._chunkings(self._demand.max_tokens or _TOKEN_STEP):
                 on_host = self._token.on_host(tokens, chunking)
@@ -172,11 +173,13 @@ class Planner:
         return sum(self._plan(tokens, checkpointing, chunking, passes).values())
 
     def _plan(self, tokens: int, checkpointing: bool, chunking: Chunking | None, passes: int) -> Plan:
+        logits = logit_bytes(self._trainer, self._policy, tokens, chunking)
+        freed = logits if passes == 1 and self._policy.critic is None else 0  # or they wait for another pass
         if chunking is None:
-            activations = self._token.at_once(tokens, checkpointing)
+            activations = self._token.at_once(tokens, checkpointing, freed)
         else:
-            activations = self._token.in_chunks(tokens, chunking)
-        return pass_plan(self._trainer, self._policy, tokens, passes * activations, checkpointing)
+            activations = self._token.in_chunks(tokens, chunking, freed)
+        return pass_plan(self._trainer, self._policy, tokens, passes * activations, logits, checkpointing)
 
 
 def _most(limit: int, fits: Callable[[int], bool]) -> int:

@@ -1,5 +1,7 @@
 """What a run chooses for a GPU. tests/gpu/recipes.py runs the choices on the stub."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -7,8 +9,15 @@ from transformers import AutoConfig
 
 from lightning_rollout import token_logprobs
 from lightning_rollout.data.packing import pack
-from lightning_rollout.engines.sizing import Workload, kv_token_bytes, memory_share, sized_arguments
-from lightning_rollout.errors import EngineError
+from lightning_rollout.engines.sizing import (
+    Room,
+    Workload,
+    kv_token_bytes,
+    memory_share,
+    require_room_for_a_sequence,
+    sized_arguments,
+)
+from lightning_rollout.errors import EngineError, InputError
 from lightning_rollout.policy import prepare
 from lightning_rollout.policy.activations import estimated_bytes, measured_bytes
 from lightning_rollout.records import Sampling
@@ -17,6 +26,7 @@ from tests.runs import fit
 
 GIB = 1 << 30
 GSM8K = Workload(sequences=512, max_model_len=750, weight_bytes=GIB, token_bytes=12288, vocabulary=151936)
+LONG = Workload(2, 32768, weight_bytes=15 * GIB, token_bytes=147456, vocabulary=151936, keeps_every_token=True)
 
 
 def test_the_memory_share_leaves_room_for_optimizer_state():
@@ -102,3 +112,18 @@ def test_activations_are_near_what_a_pass_keeps(width, lora):
     actual = sum(kept.values()) / len(microbatch.input_ids)
     assert actual < measured < 1.5 * actual
     assert lora or estimated_bytes(model, width).at_once(1, checkpointing=False) == pytest.approx(measured, rel=0.3)
+
+
+def test_on_a_nearly_full_card_the_cache_still_holds_a_sequence():
+    arguments = sized_arguments(LONG, 19 * GIB, {})
+    assert 4.5 * GIB < arguments["kv_cache_memory_bytes"] < 4.6 * GIB and arguments["max_num_batched_tokens"] == 1024
+    assert "max_num_batched_tokens" not in sized_arguments(LONG, 22 * GIB, {})
+    assert "kv_cache_memory_bytes" not in sized_arguments(LONG, 19 * GIB, {"kv_cache_dtype": "fp8"})
+
+
+def test_a_sequence_that_is_sure_not_to_fit_the_cache_is_refused():
+    require_room_for_a_sequence(Room(21 * GIB, GIB, LONG), {})
+    require_room_for_a_sequence(Room(20 * GIB, GIB, LONG), {"kv_cache_dtype": "fp8"})
+    require_room_for_a_sequence(Room(20 * GIB, GIB, replace(LONG, keeps_every_token=False)), {})
+    with pytest.raises(InputError, match=r"4\.54 GiB for a sequence of 32768 tokens, and each GPU has 19\.00 GiB"):
+        require_room_for_a_sequence(Room(20 * GIB, GIB, LONG), {})
