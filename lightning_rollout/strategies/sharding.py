@@ -118,6 +118,15 @@ def _zero(strategy: Any, half: torch.dtype | None) -> Sharder:
         # A layer is gathered whole and once, however often its parts are called on this rank, and in whatever order.
         for module in (*decoder_layers(unit).values(), *filter(reads_childrens_weights, unit.modules())):
             deepspeed.utils.set_z3_leaf_module(module, True)
+        for module in filter(_reads_an_embedding, unit.modules()):
+            embedding = module.get_submodule("language_model.embed_tokens")
+            deepspeed.zero.register_external_parameter(module, embedding.weight)
         return unit
 
     return shard
+
+
+def _reads_an_embedding(module: Any) -> bool:
+    """Without a call, as the part of Gemma 4 that joins images and text does for its layers' own inputs."""
+    text_model = dict(module.named_children()).get("language_model")
+    return bool(getattr(text_model, "hidden_size_per_layer_input", None))
