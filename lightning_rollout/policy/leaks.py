@@ -5,7 +5,7 @@ With stand-ins for those, no token can affect another. So a NaN in one must stay
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,12 +21,15 @@ from lightning_rollout.weights.export import unwrap
 _POISONED = 2  # the token, with others before and after it
 
 
-@dataclass
 class ForestOfLoneTokens:
-    """For a pass in which each token sees only itself. An output is NaN wherever one of its inputs is."""
+    """For a pass in which each token sees only itself. An output is NaN wherever one of its inputs is.
 
-    windows_used: list[int | None] = field(default_factory=list)
-    has_sinks: bool = False
+    It is no dataclass, since FSDP would give the layers a copy of one.
+    """
+
+    def __init__(self) -> None:
+        self.windows_used: list[int | None] = []
+        self.has_sinks = False
 
     @property
     def mixing(self) -> "ForestOfLoneTokens":
@@ -47,9 +50,10 @@ class ForestOfLoneTokens:
         return _with_nans_of(tensors, tensors[0])
 
 
-@dataclass
 class _ForestThatTriesScans(ForestOfLoneTokens):
-    carries_states: dict[tuple[torch.Size, ...], bool] = field(default_factory=dict)  # by the shapes of a scan
+    def __init__(self) -> None:
+        super().__init__()
+        self.carries_states: dict[tuple[torch.Size, ...], bool] = {}  # by the shapes of a scan
 
     def scan(self, scan: Scan, tensors: list[Tensor]) -> Tensor:
         shapes = tuple(tensor.shape for tensor in tensors)

@@ -38,6 +38,7 @@ CASES = [
     *(f"fsdp2-shared+{variant}" for variant in ("ppo", "hybrid", "moe", "supervised")),
     "ddp-shared+lora",
     "zero3-shared",
+    "fsdp-chunks",
 ]
 IN_BF16 = [f"{name}+bf16" for name in (*SHARDED, "zero1", "zero2")]
 IN_BF16 += ["ddp+8bit", "fsdp2+8bit"]
