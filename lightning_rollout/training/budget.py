@@ -123,7 +123,7 @@ class Planner:
         """Only if even the leanest settings that the user has left open need more than all the room."""
         tokens = self._demand.certain
         needs = [self._bytes(tokens, self._is_checkpointed or self._policy.may_checkpoint, None, passes=1)]
-        remedies = []
+        remedies: list[str] = []
         if self._policy.runs_in_chunks:
             for chunking in self._chunkings(self._demand.max_tokens or _TOKEN_STEP):
                 on_host = self._token.on_host(tokens, chunking)
