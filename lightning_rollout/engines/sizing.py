@@ -42,13 +42,14 @@ class Workload:
     @classmethod
     def of(cls, spec: ModelSpec, sequences: int, weight_bytes: int, devices: int) -> "Workload":
         config = spec.config.get_text_config()
+        savings = (getattr(layer, name, None) for layer in layer_configs(config) for name in _SAVINGS_IN_THE_CACHE)
         return cls(
             sequences=sequences,
             max_model_len=spec.max_model_len,
             weight_bytes=weight_bytes / devices,
             token_bytes=kv_token_bytes(spec.config, spec.dtype, devices),
             vocabulary=config.vocab_size,
-            keeps_every_token=not any(getattr(config, name, None) for name in _SAVINGS_IN_THE_CACHE),
+            keeps_every_token=not any(savings),
         )
 
 

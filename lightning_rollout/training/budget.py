@@ -164,7 +164,8 @@ class Planner:
             on_host = self._passes * self._token.on_host(count, chunking)
             return on_host <= room.host and self._bytes(count, True, chunking, self._passes) <= room.device
 
-        return _most(self._largest_tree(tokens), fits)
+        largest = self._largest_tree(tokens)
+        return largest if fits(largest) else _most(largest, fits)
 
     def _largest_tree(self, tokens: int) -> int:
         return _GROWTH * max(tokens, self._demand.longest)

@@ -40,6 +40,7 @@ CASES = [
     "zero3+lora_plain",
     "zero3-chunks+lora_plain",
     "zero3-shared",
+    "fsdp-chunks",
 ]
 IN_BF16 = [f"{name}+bf16" for name in (*SHARDED, "zero1", "zero2")]
 IN_BF16 += ["ddp+8bit", "fsdp2+8bit"]
