@@ -4,10 +4,12 @@ Each run is a process of its own, and uses only the public API, so `--against` c
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
 import resource
+import string
 import subprocess
 import sys
 import tempfile
@@ -19,6 +21,8 @@ from typing import Any
 import lightning as L
 
 from lightning_rollout import PolicyModule, RolloutCallback, RolloutDataModule
+
+WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight"]  # a token each
 
 
 class Clock(L.Callback):
@@ -39,8 +43,7 @@ def checksum(completion_ids: list[list[int]], **_: Any) -> list[float]:
 def train(job: dict[str, Any]) -> dict[str, float]:
     """The figures are those of the last step."""
     generator = random.Random(0)
-    words = ["one", "two", "three", "four", "five", "six", "seven", "eight"]
-    rows = [{"prompt": " ".join(generator.choices(words, k=job["prompt_tokens"]))} for _ in range(job["steps"])]
+    rows = [{"prompt": " ".join(generator.choices(WORDS, k=job["prompt_tokens"]))} for _ in range(job["steps"])]
     data = RolloutDataModule(rows, prompts_per_step=1, max_tokens_per_microbatch=job["budget"], chat=False)
     rollout = RolloutCallback(checksum, None, job["answers"], job["answer_tokens"], engine=job["engine"], seed=0)
     clock = Clock()
@@ -82,8 +85,9 @@ def main() -> None:
     from benchmarks.workload import MODEL
 
     with tempfile.TemporaryDirectory() as folder:
-        texts = ["one two three four five six seven eight one", *(f"w{number} x{number}y" for number in range(30000))]
-        job = vars(options) | {"model": save_random(options.model, MODEL, texts * 2, folder), "against": None}
+        fillers = map("".join, itertools.product(string.ascii_lowercase, repeat=3))
+        texts = [" ".join(WORDS * 1000), " ".join(fillers)]  # for a tokenizer of the model's size
+        job = vars(options) | {"model": save_random(options.model, MODEL, texts, folder), "against": None}
         ours = {count: train_apart(job | {"answers": count}, Path(__file__).parents[1]) for count in options.answers}
         growth = ours[max(ours)]["peak"] / ours[min(ours)]["peak"] - 1
         print(f"From {min(ours)} to {max(ours)} answers, the peak grows by {growth:.1%}.")

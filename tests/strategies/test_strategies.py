@@ -24,7 +24,6 @@ OF_LLAMA = ["lora", "lora_plain", "dora", "qlora", "bf16", "8bit", "ppo", "dapo"
 RLHF = ["ddp", *SHARDED, "zero2"]
 RESUMED = [*(f"{name}+resumed" for name in NAMES), *(f"{name}+ppo_resumed" for name in RLHF)]
 RESUMED += ["fsdp2+lora_resumed", "zero3+lora_resumed"]
-OF_LLAMA = ["lora", "lora_plain", "dora", "qlora", "bf16", "8bit", "ppo", "dapo", "supervised"]
 CASES = [
     *NAMES,
     *(f"{name}+{variant}" for variant in ("lora", "offload", "moe") for name in ("ddp", *SHARDED, "zero2")),

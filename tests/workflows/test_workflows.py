@@ -67,8 +67,10 @@ def test_the_size_of_micro_batches_does_not_change_an_episode_of_unrelated_calls
         for size in (24, 4096)
     )
     assert tiny.relative_error(small.gradients[1], large.gradients[1]) < 1e-3
-    longest = max(len(microbatch.input_ids) for microbatch in small.batches[0][1])
-    assert (longest > 24) == (algorithm == "gspo")
+    _, batch = small.batches[0]
+    samples = sum(len(microbatch.sample_ids) for microbatch in batch)
+    episodes = sum(len(group.episodes) for group in batch.groups)
+    assert (samples <= episodes) == (algorithm == "gspo")  # the others' calls may part
 
 
 def test_step_rewards_add_up_and_a_critic_sees_each_at_its_own_turn(transformers_engine):
