@@ -17,7 +17,7 @@ sys.path.append(str(SITE))  # engines and reward workers get this list as their 
 
 
 # Each takes a third of a 24 GB machine or more, and near its end Ray kills actors.
-LARGEST_IN_MEMORY = {"test_command", "test_ray", "test_remote", "test_strategies"}
+LARGEST_IN_MEMORY = {"test_command", "test_images", "test_ray", "test_remote", "test_strategies"}
 GROWTH_WORTH_RETURNING = 20 << 20
 SHARED_VLLM = pytest.StashKey[VLLMEngine]()
 

@@ -26,7 +26,7 @@ def test_the_check_holds_on_this_machine(name, finding):
 
 def test_the_stub_runs_every_check_that_it_can_and_every_recipe():
     on_the_stub = {name for _, names in [*gpu_sim.JOBS, *gpu_sim.FIT_JOBS] for name in names}
-    assert (gpu_check.CHECKS.keys() | gpu_check.counting_checks().keys()) ^ on_the_stub == {"fp8"}
+    assert (gpu_check.CHECKS.keys() | gpu_check.counting_checks().keys()) ^ on_the_stub == {"fp8", "fla"}
     assert {f"fits-{file.stem}" for file in CONF.glob("experiment/*.yaml")} <= on_the_stub
 
 

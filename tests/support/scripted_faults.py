@@ -68,6 +68,7 @@ def cramped():
     module, saver = make_module(), ModelCheckpoint("disk", "run", every_n_train_steps=1, enable_version_counter=False)
     with pytest.raises(DiskFullError, match=r"disk/run.ckpt could not be written.*Free some space"):
         fit("transformers", module, callbacks=[FillsTheDisk(), saver], enable_checkpointing=True)
+    Path("disk/more").write_bytes(bytes(shutil.disk_usage("disk").free - 100_000))
     with pytest.raises(DiskFullError, match="disk/model could not be written"):
         module.save_pretrained("disk/model")
     saved = torch.load("disk/run.ckpt", weights_only=True)
