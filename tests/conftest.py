@@ -32,6 +32,8 @@ def pytest_collection_modifyitems(items):
     groups = dict.fromkeys(LARGEST_IN_MEMORY, "largest") | {one.path.stem: "vllm" for one in items if shares_vllm(one)}
     for item in items:
         item.add_marker(pytest.mark.xdist_group(groups.get(item.path.stem, item.path.stem)))
+    # Its worker keeps gigabytes for a while afterwards, which must not meet the other large files.
+    items.sort(key=lambda item: item.path.stem == "test_images")
 
 
 @pytest.hookimpl(trylast=True)
